@@ -1,0 +1,111 @@
+"""From a config to the arrays that a run trains on."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lipmargin.training.data import forms, inputs, sources
+from lipmargin.training.data.forms import Split
+
+FIELDS = (
+    "dataset",
+    "data_dir",
+    "train_size",
+    "validation_size",
+    "preprocess",
+    "label_noise",
+    "random_inputs",
+    "data_seed",
+)
+_TEST_SHARE = 0.2  # Of data that comes without a test split.
+
+
+class Dataset(NamedTuple):
+    """Preprocessed float32 inputs, and int32 labels from 0 to `num_classes - 1`.
+
+    `corrupted` marks the training labels that were redrawn. One may have come out as it was.
+    """
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+    corrupted: np.ndarray
+    num_classes: int
+
+
+def load(config: Any, data: Mapping[str, Any] | None = None) -> Dataset:
+    """The data set that the `FIELDS` of `config` describe.
+
+    Args:
+        config: a run's config.
+        data: arrays under the keys of an `.npz`, which stand in for `config.dataset`.
+
+    Raises:
+        ValueError: a field or an array is wrong or ambiguous.
+        OSError: the data cannot be read or downloaded.
+    """
+    _check(config)
+    if data is None:
+        data = sources.read(config.dataset, config.data_dir, config.train_size)
+    train, test, num_classes = forms.splits(data)
+    # Each has its own stream, so that changing one field leaves the other draws as they were.
+    order_rng, label_rng, input_rng = np.random.default_rng(config.data_seed).spawn(3)
+    chosen, held_out = _choose(order_rng.permutation(len(train.y)), config, test is not None)
+    if test is None or len(held_out):
+        test = Split(train.x[held_out], train.y[held_out])
+    labels, corrupted = _redraw(train.y, config.label_noise, num_classes, label_rng)
+    x_train = train.x if len(chosen) == len(train.x) else train.x[chosen]
+    x_train, x_test = inputs.preprocess(x_train, test.x, config.preprocess)
+    if config.random_inputs:
+        inputs.replace_by_gaussians(x_train, x_test, input_rng)
+    return Dataset(x_train, labels[chosen], x_test, test.y, corrupted[chosen], num_classes)
+
+
+def _check(config: Any) -> None:
+    if config.preprocess not in inputs.METHODS:
+        raise ValueError(
+            f"preprocess must be one of {', '.join(inputs.METHODS)}, not {config.preprocess!r}"
+        )
+    if not 0 <= config.label_noise <= 1:
+        raise ValueError(f"label_noise must be from 0 to 1, not {config.label_noise}")
+    if min(config.train_size, config.validation_size) < 0:
+        raise ValueError("train_size and validation_size must be at least 0")
+
+
+def _choose(order: np.ndarray, config: Any, has_test: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the examples to train on, and of those that stand in for the test set.
+
+    The first come from the front of the shuffled `order` and the second from its back, so that
+    training sets are nested across `train_size` and share their held-out examples.
+    """
+    total = len(order)
+    test_size = 0 if has_test else max(1, round(_TEST_SHARE * total))
+    pool = order[: total - test_size]
+    available = len(pool) - config.validation_size
+    if available < 1:
+        raise ValueError(
+            f"validation_size={config.validation_size} leaves none of {len(pool)} training examples"
+        )
+    if config.train_size > available:
+        held = f" once {total - available} are held out" if available < total else ""
+        raise ValueError(
+            f"train_size is {config.train_size}, but there are {available} training examples{held}"
+        )
+    if not has_test:
+        logging.getLogger(__name__).warning(
+            "The data has no test split: %d of its %d examples are held out.", test_size, total
+        )
+    held_out = pool[available:] if config.validation_size else order[len(pool) :]
+    return np.sort(pool[: config.train_size or available]), np.sort(held_out)
+
+
+def _redraw(
+    labels: np.ndarray, probability: float, num_classes: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The draws do not depend on `probability`, so a higher one only redraws further labels."""
+    corrupted = rng.random(len(labels)) < probability
+    drawn = rng.integers(num_classes, size=len(labels), dtype=np.int32)
+    return np.where(corrupted, drawn, labels), corrupted

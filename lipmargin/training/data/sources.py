@@ -1,0 +1,61 @@
+"""Where `config.dataset` leads: to the embedded digits, a user's file, or a converted TFDS set."""
+
+import difflib
+import os
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import filelock
+import numpy as np
+
+from lipmargin import runs
+from lipmargin.training.data import npz, tensorflow_sets
+
+DIGITS = Path(__file__).with_name("digits.npz")
+_COMMON = ("mnist", "fashion_mnist", "cifar10", "cifar100")
+
+
+def read(dataset: str, data_dir: str, train_size: int = 0) -> dict[str, np.ndarray]:
+    """The arrays of a data set, as they are stored."""
+    return npz.read(_locate(dataset, Path(data_dir).expanduser()), train_size)
+
+
+def _locate(dataset: str, data_dir: Path) -> Path:
+    if dataset == "digits":
+        return DIGITS
+    path, cache = Path(os.path.expanduser(dataset)), data_dir / f"{quote(dataset, safe='')}.npz"
+    if cache.is_file():
+        return cache
+    if path.is_file():
+        return path
+    if path.suffix.lower() == ".npz" or path.is_absolute():
+        raise FileNotFoundError(f"dataset {path.absolute()} is not a file")
+    _check_name(dataset, data_dir)
+    _convert(dataset, cache)
+    return cache
+
+
+def _check_name(dataset: str, data_dir: Path) -> None:
+    installed = tensorflow_sets.is_installed()
+    if installed and tensorflow_sets.exists(dataset, data_dir):
+        return
+    needs_extra = "needs TensorFlow Datasets (pip install '.[tfds]')"
+    if dataset in _COMMON:
+        raise ValueError(f"{data_dir} has no {dataset}.npz, and downloading it {needs_extra}")
+    names = {"digits", *_COMMON, *(unquote(path.stem) for path in data_dir.glob("[!.]*.npz"))}
+    near = difflib.get_close_matches(dataset.lower(), names)
+    if installed:
+        near += difflib.get_close_matches(dataset.lower(), set(tensorflow_sets.names()) - names, 2)
+    hint = f"did you mean {' or '.join(near)}?" if near else "give a name or the path of an .npz."
+    others = "" if installed else f" A name that is not in {data_dir} {needs_extra}."
+    raise ValueError(f"unknown data set {dataset!r}: {hint}{others}")
+
+
+def _convert(dataset: str, cache: Path) -> None:
+    """The cache appears whole or not at all, and runs that start together convert it once."""
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(cache.with_name(f".{cache.stem}.lock")):
+        if not cache.is_file():
+            arrays = tensorflow_sets.decode(dataset, cache.parent)
+            with runs.replacing(cache) as temporary:
+                np.savez(temporary, **arrays | {npz.FORMAT_KEY: npz.FORMAT})

@@ -1,0 +1,140 @@
+"""Image classification sets from TensorFlow Datasets, which is imported only to convert one."""
+
+import importlib.util
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lipmargin.training.data import npz
+
+SIDE = 64  # Images that differ in size are cropped to a square and resized to this.
+_TEST_SPLITS = ("test", "validation", "val")
+
+
+def is_installed() -> bool:
+    return all(map(importlib.util.find_spec, ("tensorflow", "tensorflow_datasets")))
+
+
+def names() -> list[str]:
+    """The sets whose builders are registered. Asks no server."""
+    return _tfds().list_builders(with_community_datasets=False)
+
+
+def exists(dataset: str, data_dir: Path) -> bool:
+    """Whether TFDS can build this set, or finds it prepared."""
+    roots = data_dir, Path(_tfds().core.file_utils.get_default_data_dir())
+    return _base_name(dataset) in names() or any(_is_prepared(dataset, root) for root in roots)
+
+
+def decode(dataset: str, data_dir: Path) -> dict[str, Any]:
+    """The set's arrays, under the keys of an `.npz`. Downloads it unless it is prepared."""
+    builder = _builder(dataset, data_dir)
+    keys = _image_and_label(builder.info, dataset)
+    _prepare(builder, dataset, data_dir)
+    splits = builder.info.splits
+    if "train" not in splits:
+        raise ValueError(f"{dataset} has no train split, only {', '.join(splits)}")
+    shape = _image_shape(builder.info.features[keys[0]].shape, dataset)
+    dtype = np.dtype(builder.info.features[keys[0]].np_dtype)
+    sizes = [splits[name].num_examples for name in ("train", *_TEST_SPLITS) if name in splits]
+    npz.require_memory([((size, *shape), dtype) for size in sizes[:2]], dataset, train_size=1)
+    arrays = dict[str, Any]()
+    arrays["x_train"], arrays["y_train"] = _decode_split(builder, "train", keys, shape, dtype)
+    for name in filter(splits.__contains__, _TEST_SPLITS):
+        x, y = _decode_split(builder, name, keys, shape, dtype)
+        if y.min() >= 0:  # A test split whose labels are secret has -1 for each.
+            return arrays | {"x_test": x, "y_test": y}
+    return arrays
+
+
+def _tfds() -> Any:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Leave the GPU's memory to JAX.
+    import tensorflow_datasets
+
+    return tensorflow_datasets
+
+
+def _base_name(dataset: str) -> str:
+    """Without the config and the version of, say, `emnist/letters:3.0.0`."""
+    return re.split("[/:]", dataset)[0]
+
+
+def _is_prepared(dataset: str, root: Path) -> bool:
+    name = _base_name(dataset)
+    return name.isidentifier() and any((root / name).glob("**/dataset_info.json"))
+
+
+def _builder(dataset: str, data_dir: Path) -> Any:
+    tfds = _tfds()
+    try:
+        return tfds.builder(dataset, data_dir=data_dir if _is_prepared(dataset, data_dir) else None)
+    except (AssertionError, ValueError) as error:  # An unknown version, or an unknown config.
+        raise ValueError(f"TensorFlow Datasets has no {dataset}: {_one_line(error)}") from None
+
+
+def _image_and_label(info: Any, dataset: str) -> tuple[str, str]:
+    kinds = _tfds().features
+    features = dict(info.features.items())
+    for image, label, *_ in filter(None, [info.supervised_keys, ("image", "label")]):
+        found = features.get(str(image)), features.get(str(label))
+        if isinstance(found[0], kinds.Image) and isinstance(found[1], kinds.ClassLabel):
+            return image, label
+    raise ValueError(f"{dataset} is no image classification set: it has {', '.join(features)}")
+
+
+def _prepare(builder: Any, dataset: str, data_dir: Path) -> None:
+    import requests
+
+    tfds = _tfds()
+    tfds.core.download.downloader.MAX_RETRIES = 3  # Its own 10 take minutes to report no network.
+    try:
+        if not builder.is_prepared():
+            builder.download_and_prepare()
+    except (requests.RequestException, tfds.download.DownloadError) as error:
+        raise OSError(
+            f"cannot download {dataset}; without a network, convert it on another machine and copy"
+            f" its .npz into {data_dir} ({_one_line(error)})"
+        ) from None
+    except AssertionError as error:  # How TFDS asks for a download by hand.
+        raise OSError(f"cannot prepare {dataset}: {_one_line(error)}") from None
+
+
+def _image_shape(declared: tuple[int | None, ...], dataset: str) -> tuple[int, ...]:
+    height, width, channels = declared
+    if height and width:
+        return height, width, channels or 3
+    logging.getLogger(__name__).warning(
+        "The images of %s differ in size: each is cropped and resized to %d pixels.", dataset, SIDE
+    )
+    return SIDE, SIDE, channels or 3
+
+
+def _decode_split(
+    builder: Any, split: str, keys: tuple[str, str], shape: tuple[int, ...], dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    import tensorflow as tf
+
+    def pair(example: dict[str, Any]) -> tuple[Any, Any]:
+        image = example[keys[0]]
+        if not image.shape[:2].is_fully_defined():
+            side = tf.reduce_min(tf.shape(image)[:2])
+            square = tf.image.resize_with_crop_or_pad(image, side, side)
+            image = tf.cast(tf.round(tf.image.resize(square, shape[:2], "area")), image.dtype)
+        return tf.broadcast_to(image, shape), example[keys[1]]
+
+    size = builder.info.splits[split].num_examples
+    x, y = np.empty((size, *shape), dtype), np.empty(size, np.int64)
+    read_config = _tfds().ReadConfig(try_autocache=False)
+    batches = builder.as_dataset(split, read_config=read_config).map(pair).batch(1024)
+    for i, (images, labels) in enumerate(batches.as_numpy_iterator()):
+        x[1024 * i : 1024 * (i + 1)], y[1024 * i : 1024 * (i + 1)] = images, labels
+    return x, y
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
