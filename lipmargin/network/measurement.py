@@ -1,0 +1,178 @@
+"""What a network's weights alone tell: its layers' norms, its Lipschitz constant and R_A."""
+
+import dataclasses
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lipmargin import intervals, scaling
+from lipmargin.intervals import Interval
+from lipmargin.network.gains import Gains, gains
+from lipmargin.network.graph import Network, UnsupportedOperation, read_network
+from lipmargin.network.model import Weights, read_reference
+from lipmargin.operators import Diagonal, Linear
+
+
+class LayerNorms(NamedTuple):
+    spectral: Interval
+    group: jax.Array
+    """The (2,1) norm of the unrolled operator minus its reference."""
+
+
+class Totals(NamedTuple):
+    """Logarithms for the whole network."""
+
+    lipschitz: jax.Array
+    complexity: jax.Array
+    gains: Gains
+    atom_norms: jax.Array
+    """For each layer, the norm that its covering number depends on."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """A pytree. The totals use the upper ends, and raise for a model without a global constant."""
+
+    layers: OrderedDict[str, LayerNorms]
+    _totals: Totals | None
+    obstacle: str | None = dataclasses.field(metadata={"static": True})
+    """Why the model has no global constant, if it has none."""
+
+    @property
+    def totals(self) -> Totals:
+        if self._totals is None:
+            raise UnsupportedOperation(self.obstacle)
+        return self._totals
+
+    @property
+    def log_lipschitz(self) -> jax.Array:
+        """ln of a Lipschitz constant, in l2, from one example to its logits."""
+        return self.totals.lipschitz
+
+    @property
+    def log_complexity(self) -> jax.Array:
+        """ln R_A, the spectral complexity."""
+        return self.totals.complexity
+
+
+def over_stack(function: Callable, *stacks: Any) -> Any:
+    """`vmap`, except over a stack of one, where batched products would only be slower."""
+    if len(jax.tree.leaves(stacks)[0]) > 1:
+        return jax.vmap(function)(*stacks)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacks)))
+
+
+def _distances(operator: Linear, kernel: jax.Array, reference: jax.Array | None) -> tuple:
+    kernel = kernel if reference is None else kernel - reference
+    scale = scaling.unit_scale(kernel)
+    return operator.group_norm(kernel * scale) / scale, operator.atom_norm(kernel * scale) / scale
+
+
+def _exposed(log: jax.Array) -> jax.Array:
+    return jnp.where(log < scaling.LOG_ZERO / 2, -jnp.inf, log)
+
+
+def log_spectral_complexity(before: jax.Array, groups: jax.Array, after: jax.Array) -> jax.Array:
+    """ln R_A = ln (sum_i (u_i b_i d_i)^(2/3))^(3/2), from the logarithms of u, b and d."""
+    return 1.5 * jax.nn.logsumexp((before + groups + after) / 1.5)
+
+
+def summarize(
+    network: Network,
+    weights: Weights,
+    kernels: list[jax.Array],
+    references: list[jax.Array] | None,
+    spectral: list[Interval],
+) -> tuple[list[LayerNorms], Totals | None]:
+    """Completes the stacks' spectral norms, be they intervals or estimates."""
+    stacks = zip(network.stacks, kernels, references or [None] * len(kernels), strict=True)
+    distances = [over_stack(functools.partial(_distances, op), *arrays) for op, *arrays in stacks]
+    (lower, upper), (groups, atoms) = network.in_layer_order(
+        [*zip(spectral, distances, strict=True)]
+    )
+    layers = [LayerNorms(Interval(*ends), b) for *ends, b in zip(lower, upper, groups, strict=True)]
+    if network.obstacle:
+        return layers, None
+    found = gains(network, weights, upper)
+    complexity = log_spectral_complexity(found.before, scaling.log(groups), found.after)
+    terms = [
+        sum(layer.operator.kernel_shape[-2:]) + layer.operator.terms for layer in network.layers
+    ]
+    atoms *= np.float32([1 + scaling.rounding_allowance(count) for count in terms])
+    return layers, Totals(_exposed(found.total), _exposed(complexity), found, scaling.log(atoms))
+
+
+def assemble(network: Network, layers: list[LayerNorms], totals: Totals | None) -> Measurement:
+    return Measurement(
+        OrderedDict(zip(network.names, layers, strict=True)), totals, network.obstacle
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3, 4))
+def _intervals(
+    operator: Linear, kernels: jax.Array, randomness: jax.Array, rtol: float, delta: float
+) -> Interval:
+    if isinstance(operator, Diagonal):
+        exact, slack = jax.vmap(operator.spectral_norm)(kernels), scaling.rounding_allowance(1)
+        return Interval(exact / (1 + slack), exact * (1 + slack))
+    return lax.map(lambda k: intervals.interval(operator, k, randomness, rtol, delta), kernels)
+
+
+_kernels = jax.jit(Network.kernels, static_argnums=0, static_argnames="is_reference")
+_summarize = jax.jit(summarize, static_argnums=0)
+
+
+def measure_network(
+    network: Network,
+    weights: Weights,
+    reference: Any,
+    randomness: Callable,
+    rtol: float,
+    delta: float,
+) -> Measurement:
+    intervals.check_tolerances(rtol, delta)
+    kernels, reference = _kernels(network, weights), read_reference(reference, weights)
+    references = reference and _kernels(network, reference, is_reference=True)
+    drawn = randomness(2 ** math.ceil(math.log2(max(min(op.shape) for op in network.stacks))))
+    spectral = [
+        _intervals(operator, stack, drawn, rtol, delta)
+        for operator, stack in zip(network.stacks, kernels, strict=True)
+    ]
+    return assemble(network, *_summarize(network, weights, kernels, references, spectral))
+
+
+def measure(
+    apply_fn: Callable,
+    params: Any,
+    example: Any,
+    *,
+    reference: Any = None,
+    key: jax.Array | None = None,
+    rtol: float = 1e-3,
+    delta: float = 1e-6,
+) -> Measurement:
+    """Each layer's norms, the model's Lipschitz constant and its spectral complexity.
+
+    Args:
+      apply_fn: `apply_fn(params, batch)` returns logits, in inference mode.
+      params: Any pytree, batch statistics included.
+      example: An array with a leading batch axis. Only its shape and dtype matter.
+      reference: A pytree like `params` that the (2,1) norms are measured from, chosen without
+        looking at the data. By default, zero.
+      key, rtol, delta: As in `spectral_norm`, for each layer.
+
+    >>> found = measure(lambda w, x: x + x @ w, 0.5 * jnp.eye(3), jnp.ones((1, 3)))
+    >>> round(float(jnp.exp(found.log_lipschitz)), 2)
+    1.5
+    """
+    network, weights = read_network(apply_fn, params, example)
+    randomness = functools.partial(intervals.gaussians, key)
+    return measure_network(network, weights, reference, randomness, rtol, delta)

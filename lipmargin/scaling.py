@@ -1,0 +1,43 @@
+"""Arithmetic that stays right where squares would leave float32's range."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+LOG_ZERO = -1e30
+"""Stands for ln 0. Unlike minus infinity, it keeps sums and gradients free of NaN."""
+
+
+def unit_scale(x: jax.Array) -> jax.Array:
+    """The power of two that brings the largest entry of a float32 array to about 1."""
+    peak = lax.stop_gradient(jnp.max(jnp.abs(x), initial=0))
+    biased_exponent = jnp.clip(lax.bitcast_convert_type(peak, jnp.int32) >> 23, 1, 253)
+    scale = lax.bitcast_convert_type((254 - biased_exponent) << 23, jnp.float32)
+    return jnp.where(peak == 0, 1, scale)
+
+
+def sqrt(squares: jax.Array) -> jax.Array:
+    """A square root whose gradient at zero is zero."""
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def log(x: jax.Array) -> jax.Array:
+    """A logarithm that is `LOG_ZERO`, with gradient zero, at zero."""
+    return jnp.where(x == 0, LOG_ZERO, jnp.log(jnp.where(x == 0, 1, x)))
+
+
+def norm(x: jax.Array) -> jax.Array:
+    """The l2 norm of all entries, at any scale."""
+    scale = unit_scale(x)
+    return sqrt(jnp.sum(jnp.square(x * scale))) / scale
+
+
+def normalize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The direction and length of a vector of moderate size. Zero stays zero."""
+    length = sqrt(jnp.sum(x * x))
+    return x * (1 / jnp.where(length == 0, 1, length)), length
+
+
+def rounding_allowance(terms: int) -> float:
+    """The relative error allowed for float32 sums of this many terms."""
+    return 1e-5 + 1e-8 * terms

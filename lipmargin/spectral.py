@@ -1,0 +1,114 @@
+"""The spectral norm of a matrix or of any linear function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from lipmargin import intervals, lanczos, linear_function, operators, scaling
+from lipmargin.intervals import Interval
+
+
+def _read(op: ArrayLike | Callable, example: Any) -> tuple[lanczos.Operator, Any]:
+    if not callable(op):
+        matrix = operators.real_float32(op)
+        return operators.dense(matrix), matrix
+    if example is None:
+        raise ValueError("The norm of a function needs an example input, for its shape.")
+    return linear_function.read(op, example)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _has_offset(operator: lanczos.Operator, weights: Any) -> jax.Array:
+    return jnp.any(jnp.abs(operator.apply(weights, jnp.zeros(operator.shape[0], jnp.float32))) > 0)
+
+
+def _if_linear(operator: lanczos.Operator, weights: Any, norms: Any) -> Any:
+    """The norms, unless the function has a bias: that is an error, or NaN where it is traced."""
+    if isinstance(operator, operators.Linear):
+        return norms
+    affine = _has_offset(operator, lax.stop_gradient(weights))
+    if isinstance(affine, jax.core.Tracer):
+        return jax.tree.map(lambda norm: jnp.where(affine, jnp.nan, norm), norms)
+    if affine:
+        raise ValueError("The function is affine, not linear: leave out its bias.")
+    return norms
+
+
+def spectral_norm(
+    op: ArrayLike | Callable,
+    example: Any = None,
+    *,
+    key: jax.Array | None = None,
+    rtol: float = 1e-3,
+    delta: float = 1e-6,
+) -> Interval:
+    """An interval that holds the largest singular value, from products alone.
+
+    Args:
+      op: A matrix, or a linear function of one array.
+      example: An input of that function. Only its shape and dtype matter.
+      key: Draws the start vector. Weights trained against one key need another to be measured.
+      rtol: It stops once `upper / lower <= 1 + rtol`. If float32 cannot get there, the interval is
+        wider and still valid.
+      delta: The chance, over `key`, that the upper end is too low.
+
+    >>> lower, upper = spectral_norm(jnp.diag(jnp.array([3.0, 2.0, 1.0])))
+    >>> bool(lower <= 3 <= upper <= 1.001 * lower)
+    True
+    """
+    intervals.check_tolerances(rtol, delta)
+    operator, weights = _read(op, example)
+    randomness = intervals.gaussians(key, min(operator.shape))
+    return _if_linear(
+        operator, weights, intervals.interval(operator, weights, randomness, rtol, delta)
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("operator", "steps", "transposed"))
+def _power_steps(
+    operator: lanczos.Operator, weights: Any, vector: jax.Array, steps: int, transposed: bool
+) -> tuple[jax.Array, jax.Array]:
+    fixed, start = lax.stop_gradient((weights, operators.real_float32(vector).ravel()))
+    first, second = (operator.apply, operator.adjoint)[:: -1 if transposed else 1]
+
+    def direction(x: jax.Array) -> jax.Array:
+        return scaling.normalize(x * scaling.unit_scale(x))[0]
+
+    def step(_: int, previous: jax.Array) -> jax.Array:
+        return second(fixed, direction(first(fixed, direction(previous))))
+
+    usable = jnp.all(jnp.isfinite(start)) & jnp.any(start != 0)
+    last = lax.fori_loop(0, steps, step, jnp.where(usable, start, lanczos.noise(start.size)))
+    right = direction(first(fixed, direction(last))) if transposed else direction(last)
+    estimate = lanczos.with_gradient(operator, weights, right, scaling.norm(last))
+    return estimate, direction(last).reshape(vector.shape)
+
+
+def power_iteration(
+    op: ArrayLike | Callable, vector: ArrayLike, *, steps: int
+) -> tuple[jax.Array, jax.Array]:
+    """An estimate from below of the spectral norm, and the unit vector to go on from.
+
+    Args:
+      op: An `(in, out)` matrix, or a linear function of arrays like `vector`.
+      vector: The start; for a matrix, of size `in` or else `out`. Zeros or NaN start afresh.
+      steps: How many times to apply the operator and its adjoint.
+
+    >>> estimate, vector = power_iteration(jnp.diag(jnp.array([3.0, 1.0])), jnp.ones(2), steps=9)
+    >>> round(float(estimate), 4)
+    3.0
+    """
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, but is {steps}.")
+    vector = jnp.asarray(vector)
+    operator, weights = _read(op, vector)
+    if vector.size not in operator.shape:
+        raise ValueError(f"A vector of size {vector.size} does not fit shape {operator.shape}.")
+    transposed = vector.size != operator.shape[0]
+    estimate, vector = _power_steps(operator, weights, vector, steps, transposed)
+    return _if_linear(operator, weights, estimate), vector
