@@ -1,0 +1,30 @@
+"""Reports and runs in, pictures out.
+
+The `plot_...` functions draw on a matplotlib `Axes`. They take a mapping from a label to a report
+or a run, or to a list of them, such as several seeds, which then share one colour.
+"""
+
+from lipmargin.figures.canvas import figure
+from lipmargin.figures.of_reports import (
+    plot_certified_accuracy,
+    plot_earlier_bounds,
+    plot_margins,
+)
+from lipmargin.figures.of_runs import plot_corrupted_margins, plot_errors, plot_training
+from lipmargin.figures.of_sweeps import plot_rank_correlations, plot_sweep
+from lipmargin.figures.pages import plot, save_run_figure, save_sweep_figures
+
+__all__ = [
+    "figure",
+    "plot",
+    "plot_certified_accuracy",
+    "plot_corrupted_margins",
+    "plot_earlier_bounds",
+    "plot_errors",
+    "plot_margins",
+    "plot_rank_correlations",
+    "plot_sweep",
+    "plot_training",
+    "save_run_figure",
+    "save_sweep_figures",
+]

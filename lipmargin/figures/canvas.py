@@ -1,0 +1,161 @@
+"""What all figures share: colours, legends, axes, and saving as PNG, PDF and CSV."""
+
+import contextlib
+import csv
+import math
+import os
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+T = TypeVar("T")
+Labelled = Mapping[str, T | Sequence[T]]
+
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1.6,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+}
+_PANEL_INCHES = (3.5, 2.9)
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+# A line's `gid` says where it is listed: in the CSV and the legend, or in the CSV alone.
+_IN_LEGEND, _IN_TABLE = "series", "detail"
+
+
+@contextlib.contextmanager
+def figure(path: str | os.PathLike[str], columns: int = 1, rows: int = 1) -> Iterator[list[Axes]]:
+    """Yields the axes of a new figure, then writes `path` plus `.png`, `.pdf` and `.csv`."""
+    with matplotlib.rc_context(_STYLE):
+        size = max(columns, 1.3) * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]
+        page = Figure(size, dpi=160, layout="constrained")
+        axes = list(page.subplots(rows, columns, squeeze=False).flat)
+        yield axes
+        _gather_legends(page)
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        page.savefig(f"{path}.png")
+        page.set_layout_engine(None)  # The PDF keeps the PNG's layout, at half the cost.
+        page.savefig(f"{path}.pdf", metadata={"CreationDate": None})
+    _save_numbers(axes, f"{path}.csv")
+
+
+def colored(series: Mapping[str, T], ordered: bool = False) -> Iterator[tuple[str, Any, T]]:
+    """Each label, a colour for it, and its value. `ordered` labels run from dark to light."""
+    colors: Any = COLORS
+    if len(series) > len(COLORS) or (ordered and len(series) > 3):
+        colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(series)))
+    return zip(map(str, series), colors, series.values(), strict=False)
+
+
+def each(series: Labelled[T], ordered: bool = False) -> Iterator[tuple[str, Any, T]]:
+    """Like `colored`, but goes through the items of a label that has several."""
+    for label, color, items in colored(series, ordered):
+        for item in items if isinstance(items, Sequence) else [items]:
+            yield label, color, item
+
+
+def draw(ax: Axes, x: Any, y: Any, label: str, *, listed: bool = True, **style: Any) -> None:
+    """One line, whose numbers go into the CSV. A `listed` one is also in the legend."""
+    (line,) = ax.plot(x, y, gid=_IN_LEGEND if listed else _IN_TABLE, **style)
+    line.set_label(label)
+
+
+def finish(ax: Axes, x_label: str, y_label: str) -> None:
+    """Names the axes, and gives the lines a legend."""
+    ax.set_xlabel(x_label, parse_math=False)
+    ax.set_ylabel(y_label, parse_math=False)
+    if lines := _listed(ax):
+        _legend(ax, lines)
+
+
+def note(ax: Axes, text: str) -> None:
+    """A caveat or a key, in small print above the panel."""
+    ax.set_title(text, loc="right", fontsize=7, color="0.3", parse_math=False)
+
+
+def note_sizes(ax: Axes, sizes: Iterable[int]) -> None:
+    """Normalized margins grow like the root of n, so a panel that mixes sizes says so."""
+    if len(distinct := set(sizes)) > 1:
+        note(ax, f"n differs ({min(distinct):,} to {max(distinct):,}):\nthese grow like √n")
+
+
+def use_log_scale(ax: Axes, which: str) -> None:
+    """A logarithmic "x" or "y" axis with few ticks, in plain text, which is quick to draw."""
+    values = [np.asarray(line.get_xydata())[:, "xy".index(which)] for line in _drawn(ax)]
+    shown = np.concatenate([[], *(v[np.isfinite(v) & (v > 0)] for v in values)])
+    if not shown.size:
+        return
+    decades = np.ptp(np.log10(shown))
+    ax.set(**{f"{which}scale": "log"})
+    axis = getattr(ax, f"{which}axis")
+    if decades < 0.8:
+        axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    else:
+        axis.set_major_locator(
+            ticker.LogLocator(subs=(1, 3) if decades < 2.4 else (1,), numticks=7)
+        )
+    axis.set_minor_locator(ticker.NullLocator())
+    axis.set_major_formatter(lambda value, _: number(value))
+
+
+def number(value: float) -> str:
+    """As in 0.02, 150 and 3·10⁻⁵."""
+    if value == 0 or 1e-3 <= abs(value) < 1e5 or not math.isfinite(value):
+        return f"{value:.5g}"
+    digits, exponent = f"{value:.3e}".split("e")
+    power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)
+    return power if float(digits) == 1 else f"{float(digits):g}·{power}"
+
+
+def _drawn(ax: Axes) -> list[Line2D]:
+    return [line for line in ax.lines if line.get_gid() in (_IN_LEGEND, _IN_TABLE)]
+
+
+def _listed(ax: Axes) -> dict[str, Line2D]:
+    return {str(line.get_label()): line for line in ax.lines if line.get_gid() == _IN_LEGEND}
+
+
+def _legend(owner: Axes | Figure, lines: Mapping[str, Line2D], **options: Any) -> None:
+    """Labels are set afterwards, or matplotlib would hide `_name` and typeset `$name$`."""
+    blanks = [" "] * len(lines)
+    legend = owner.legend(list(lines.values()), blanks, frameon=False, fontsize=8, **options)
+    for text, label in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=textwrap.fill(label, 45), parse_math=False)
+
+
+def _gather_legends(page: Figure) -> None:
+    """If all panels have the same legend, one beneath them takes their place."""
+    panels = [ax for ax in page.axes if _listed(ax)]
+    if len({tuple(_listed(ax)) for ax in panels}) != 1:
+        return
+    lines = _listed(panels[0])
+    for legend in filter(None, (ax.get_legend() for ax in panels)):
+        legend.remove()
+    entry_inches = 0.6 + 0.06 * min(45, max(map(len, lines)))
+    columns = max(1, min(len(lines), int(page.get_figwidth() / entry_inches)))
+    page.set_figheight(page.get_figheight() + 0.2 * math.ceil(len(lines) / columns))
+    _legend(page, lines, loc="outside lower center", ncols=columns)
+
+
+def _save_numbers(axes: Sequence[Axes], path: str) -> None:
+    """One row a point, read back from the lines, so that the table is what the figure shows."""
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(("panel", "x_axis", "y_axis", "series", "line", "x", "y"))
+        for panel, ax in enumerate(axes):
+            for i, line in enumerate(_drawn(ax)):
+                names = panel, ax.get_xlabel(), ax.get_ylabel(), line.get_label(), i
+                writer.writerows((*names, *xy) for xy in np.asarray(line.get_xydata()).tolist())

@@ -1,0 +1,80 @@
+"""Panels that follow runs through training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from lipmargin.figures import canvas, measures
+from lipmargin.figures.canvas import Labelled
+from lipmargin.figures.distributions import Sample, plot_samples
+from lipmargin.runs import Run
+
+_MAX_POINTS = 400
+_FIT_KEY = "✕ first epoch without\na training error"
+
+
+def plot_training(ax: Axes, runs: Labelled[Run], measure: str, *, ordered: bool = False) -> None:
+    """A measure at each evaluation, with a cross at the first epoch without a training error.
+
+    Args:
+        measure: "excess_risk", "lipschitz", "complexity", or a column of `eval.jsonl`.
+    """
+    series = list(canvas.each(runs, ordered))
+    for label, color, run in series:
+        _draw_measure(ax, run, measure, label, color=color)
+        _mark_fit(ax, run, measure, label, color)
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    measures.finish(ax, "epoch", measure, [run for *_, run in series])
+
+
+def plot_errors(ax: Axes, runs: Labelled[Run], *, ordered: bool = False) -> None:
+    """The training error of each run, and its test error dashed."""
+    for label, color, run in canvas.each(runs, ordered):
+        style = {"color": color, "linestyle": "--", "linewidth": 1}
+        _draw_measure(ax, run, "test_error", f"{label}: test", listed=False, **style)
+    plot_training(ax, runs, "train_error", ordered=ordered)
+    ax.set_ylabel("error: training (solid), test (dashed)")
+
+
+def plot_corrupted_margins(ax: Axes, runs: Labelled[Run], *, cumulative: bool = False) -> None:
+    """Normalized margins of the examples that kept their label, and of those with a redrawn one."""
+    series, samples = list(canvas.each(runs)), []
+    for label, color, run in series:
+        margins, corrupted = run.report().normalized_margins, run.corrupted
+        for kind, mask, dashes in ("clean", ~corrupted, "-"), ("corrupted", corrupted, "--"):
+            if mask.any():
+                style = {"color": color, "linestyle": dashes}
+                samples.append(Sample(f"{label}: {kind}", margins[mask], style))
+    plot_samples(ax, samples, "normalized margin", cumulative)
+    canvas.note_sizes(ax, (run.n for *_, run in series))
+
+
+def plot_steps(ax: Axes, run: Run, columns: Mapping[str, str], y_label: str) -> None:
+    """Columns of the per-step metrics, by label. A long run is averaged in blocks of steps."""
+    steps = len(run.metrics["step"])
+    starts = np.arange(0, steps, -(-steps // _MAX_POINTS) or 1)
+    sizes = np.diff(starts, append=steps)
+    for label, color, column in canvas.colored(columns):
+        means = np.add.reduceat(run.metrics[column], starts, dtype=float) / sizes
+        listed = 1 < len(columns) <= len(canvas.COLORS)
+        canvas.draw(ax, starts + (sizes - 1) / 2, means, label, listed=listed, color=color)
+    ax.locator_params("x", nbins=5)
+    canvas.finish(ax, "step", y_label)
+
+
+def _draw_measure(ax: Axes, run: Run, measure: str, label: str, **style: Any) -> None:
+    epochs = [row["epoch"] for row in run.evaluations]
+    values = [measures.value(row, measure) for row in run.evaluations]
+    marker = "o" if np.isfinite(values).sum() == 1 else ""
+    canvas.draw(ax, epochs, values, label, marker=marker, markersize=3, **style)
+
+
+def _mark_fit(ax: Axes, run: Run, measure: str, label: str, color: Any) -> None:
+    if (epoch := run.first_fit_epoch) is not None:
+        y = measures.value(run.evaluation(epoch), measure)
+        style = {"color": color, "marker": "x", "markersize": 8, "markeredgewidth": 2, "zorder": 3}
+        canvas.draw(ax, [epoch], [y], f"{label}: first fit", listed=False, **style)
+        canvas.note(ax, _FIT_KEY)

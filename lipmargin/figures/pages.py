@@ -1,0 +1,149 @@
+"""Whole figures, saved as files: those of a run, of a sweep, and of `lipmargin plot`."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from lipmargin import Report
+from lipmargin.figures import canvas, naming, of_reports, of_runs, of_sweeps
+from lipmargin.figures.canvas import Labelled, figure
+from lipmargin.runs import Run, is_run, load_run
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+MAX_SETTINGS = 12  # The most that share a panel of curves.
+
+
+def save_run_figure(workdir: PathLike) -> None:
+    """Writes `run.png`, `.pdf` and `.csv` into a run's folder."""
+    _run_page(Path(workdir) / "run", load_run(workdir), cumulative=False)
+
+
+def save_sweep_figures(workdir: PathLike, runs: Sequence[Run], fields: Sequence[str]) -> None:
+    """Writes the figures that compare `runs`, whose configs differ in `fields`."""
+    _sweep_pages(Path(workdir), runs, fields)
+    _comparison_pages(Path(workdir), naming.grouped(_evaluated(runs), fields), {}, cumulative=False)
+
+
+def plot(paths: Iterable[PathLike], out_dir: PathLike, cumulative: bool = False) -> None:
+    """Draws every figure that applies to these runs, sweeps and saved reports into `out_dir`."""
+    out, (runs, reports) = Path(out_dir).expanduser(), _load(paths)
+    evaluated, fields = _evaluated(runs), naming.differing_fields(runs)
+    if not evaluated and not reports:
+        raise ValueError("there is nothing to plot: each run diverged or has no evaluation yet")
+    groups = naming.grouped(evaluated, fields)
+    if len(runs) == 1 and evaluated:
+        groups = {runs[0].path.name: runs}
+        _run_page(out / "run", runs[0], cumulative)
+    varied = [field for field in fields if field not in naming.SEEDS]
+    combinations = math.prod(len({run.config.get(field) for run in runs}) for field in varied)
+    if evaluated and combinations < 2 * len(naming.grouped(runs, varied)):  # Most of a grid.
+        _sweep_pages(out, runs, fields)
+    if groups:
+        save_training_page(out / "training", _some(groups), ordered=True)
+    _comparison_pages(out, groups, reports, cumulative)
+
+
+def save_training_page(path: PathLike, runs: Labelled[Run], ordered: bool = False) -> None:
+    """Excess risk, the Lipschitz bound, and that bound over the margin, across epochs."""
+    with figure(path, 3) as axes:
+        shown = "excess_risk", "lipschitz", "lipschitz_over_margin"
+        for ax, measure in zip(axes, shown, strict=True):
+            of_runs.plot_training(ax, runs, measure, ordered=ordered)
+
+
+def across_epochs(run: Run) -> dict[str, Report]:
+    """The last report, and those nearest to a half, a quarter, an eighth and a sixteenth of it."""
+    epochs = np.array([row["epoch"] for row in run.evaluations])
+    nearest = {int(epochs[np.abs(epochs - epochs[-1] / 2**i).argmin()]) for i in range(5)}
+    return {f"epoch {epoch}": run.report(epoch) for epoch in sorted(nearest)}
+
+
+def _run_page(path: Path, run: Run, cumulative: bool) -> None:
+    run.evaluation()  # Raises if there is none.
+    with figure(path, 3, 2) as (errors, lipschitz, ratio, loss, norms, margins):
+        alone = {run.path.name: run}
+        of_runs.plot_errors(errors, alone)
+        of_runs.plot_training(lipschitz, alone, "lipschitz")
+        of_runs.plot_training(ratio, alone, "lipschitz_over_margin")
+        for ax in errors, lipschitz, ratio:
+            ax.legend([], frameon=False)
+        of_runs.plot_steps(loss, run, {"loss": "loss"}, "loss")
+        canvas.use_log_scale(loss, "y")
+        prefix = "spectral_norm/"
+        layers = {
+            name.removeprefix(prefix): name for name in run.metrics if name.startswith(prefix)
+        }
+        of_runs.plot_steps(norms, run, layers, "each layer's spectral norm (estimate)")
+        of_reports.plot_margins(margins, across_epochs(run), cumulative=cumulative, ordered=True)
+
+
+def _sweep_pages(out: Path, runs: Sequence[Run], fields: Sequence[str]) -> None:
+    for field in [field for field in fields if field not in naming.SEEDS] or fields:
+        with figure(out / f"sweep_{field}", 3) as axes:
+            shown = "test_error", "lipschitz", "normalized_margin"
+            for ax, measure in zip(axes, shown, strict=True):
+                of_sweeps.plot_sweep(ax, runs, field, measure)
+    if len(_evaluated(runs)) > 2:
+        with figure(out / "correlations") as (ax,):
+            of_sweeps.plot_rank_correlations(ax, runs)
+
+
+def _comparison_pages(
+    out: Path, groups: Mapping[str, list[Run]], saved: Mapping[str, Report], cumulative: bool
+) -> None:
+    runs = _some(groups)
+    reports = {label: [run.report() for run in group] for label, group in runs.items()}
+    for label, report in saved.items():
+        reports[f"{label} (report)" if label in runs else label] = [report]
+    with figure(out / "margins", 3 if runs else 2) as (*errors, raw, normalized):
+        for ax in errors:
+            of_runs.plot_errors(ax, runs, ordered=True)
+            ax.set_title("Errors")
+        for ax, title in (raw, "Raw margins"), (normalized, "Normalized margins"):
+            options = {"normalized": ax is normalized, "cumulative": cumulative, "ordered": True}
+            of_reports.plot_margins(ax, reports, **options)
+            ax.set_title(title)
+        if len(runs) < len(groups):
+            canvas.note(raw, f"{len(runs)} of {len(groups)} settings")
+    with figure(out / "certified_accuracy") as (ax,):
+        of_reports.plot_certified_accuracy(ax, reports, ordered=True)
+    if any(run.config["label_noise"] for group in runs.values() for run in group):
+        with figure(out / "corrupted_margins") as (ax,):
+            of_runs.plot_corrupted_margins(ax, runs, cumulative=cumulative)
+    every = [report for group in reports.values() for report in group]
+    if len({len(report.layers) for report in every}) > 1:
+        with figure(out / "earlier_bounds") as (ax,):
+            of_reports.plot_earlier_bounds(ax, every)
+
+
+def _evaluated(runs: Iterable[Run]) -> list[Run]:
+    return [run for run in runs if run.evaluations and run.status != "diverged"]
+
+
+def _some(groups: Mapping[str, T]) -> dict[str, T]:
+    """As many as can be told apart, evenly spread from the first to the last."""
+    labels = list(groups)
+    places = np.linspace(0, len(labels) - 1, min(len(labels), MAX_SETTINGS)).round()
+    return {labels[i]: groups[labels[i]] for i in places.astype(int)}
+
+
+def _load(paths: Iterable[PathLike]) -> tuple[list[Run], dict[str, Report]]:
+    """Each run once, and each report under its path from the folder that they all share."""
+    folders, files = [], []
+    for path in dict.fromkeys(Path(path).expanduser().resolve() for path in paths):
+        if path.is_file():
+            files.append(path)
+        elif found := [path] if is_run(path) else sorted(filter(is_run, path.glob("*"))):
+            folders += found
+        else:
+            cause = "holds no run" if path.exists() else "does not exist"
+            raise FileNotFoundError(f"{path} {cause}; give runs, sweeps or saved reports")
+    shared = os.path.commonpath([file.parent for file in files]) if files else ""
+    reports = {str(f.relative_to(shared)).removesuffix(".npz"): Report.load(f) for f in files}
+    return [load_run(folder) for folder in dict.fromkeys(folders)], reports
