@@ -121,7 +121,7 @@ class RunWriter:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.info = _parse(self.path / "run.json")
-        cells = [json.dumps(name).replace("%", "%%") + ": %.9g" for name in self.info["columns"]]
+        cells = [json.dumps(name).replace("%", "%%") + ": \0%.9g" for name in self.info["columns"]]
         self._template = '{"step": %d, ' + ", ".join(cells) + "}\n"
 
     @classmethod
@@ -153,14 +153,10 @@ class RunWriter:
 
     def add_steps(self, first_step: int, rows: np.ndarray) -> None:
         """Appends a (steps, columns) array."""
-        names = ["step", *self.info["columns"]]
-        finite = np.isfinite(rows).all(axis=1).tolist()
-        numbered = ((step, *row) for step, row in enumerate(rows.tolist(), first_step))
-        lines = [  # The template is several times faster than `json`, but cannot write null.
-            self._template % row if plain else _json_line(dict(zip(names, row, strict=True)))
-            for row, plain in zip(numbered, finite, strict=True)
-        ]
-        self._append("metrics.jsonl", "".join(lines).encode())
+        # Several times faster than `json`. The NUL marks the values: no escaped name holds one.
+        values = np.where(np.isfinite(rows), rows, np.nan).tolist()
+        text = "".join(self._template % (i, *row) for i, row in enumerate(values, first_step))
+        self._append("metrics.jsonl", text.replace("\0nan", "null").replace("\0", "").encode())
         self._append("metrics.f32", rows.astype("<f4").tobytes())
 
     def add_evaluation(self, epoch: int, step: int, report: Report) -> dict[str, Any]:
@@ -168,7 +164,8 @@ class RunWriter:
         with replacing(_report_path(self.path, epoch)) as temporary:
             report.save(temporary)
         row = {"epoch": epoch, "step": step, **report.row()}
-        self._append("eval.jsonl", _json_line(row).encode())
+        strict = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        self._append("eval.jsonl", json.dumps(strict).encode() + b"\n")
         return row
 
     def mark(self) -> list[int]:
@@ -186,7 +183,7 @@ class RunWriter:
         for log, length in logs.items():
             os.truncate(log, length)
         kept = {_report_path(self.path, row["epoch"]) for row in load_run(self.path).evaluations}
-        for report in set((self.path / "reports").glob("*epoch_*.npz")) - kept:
+        for report in set((self.path / "reports").glob("*epoch_*")) - kept:
             report.unlink()
 
     def _append(self, name: str, data: bytes) -> None:
@@ -213,10 +210,6 @@ def _sync(path: Path) -> None:
 
 def _report_path(run: Path, epoch: int) -> Path:
     return run / "reports" / f"epoch_{epoch:05d}.npz"
-
-
-def _json_line(row: Mapping[str, float]) -> str:
-    return json.dumps({k: v if math.isfinite(v) else None for k, v in row.items()}) + "\n"
 
 
 def _write_json(path: Path, fields: Mapping[str, Any]) -> None:

@@ -1,0 +1,108 @@
+"""A Flax module as the three plain functions that training needs."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+import lipmargin
+from lipmargin.training import models
+
+Variables = dict[str, Any]
+
+# The arguments by which modules are told to train, and the value that says so.
+_MODE_ARGUMENTS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+
+
+class Classifier:
+    """A module on inputs of one shape.
+
+    Attributes:
+        example: a batch of one input, as a shape and a dtype.
+        apply_fn: `(variables, x) -> logits`, in inference mode. It stays one object, since
+            `analyze` compiles once for each.
+        init: `(key) -> variables`, which depend on no data.
+        shapes: the variables' shapes and dtypes.
+    """
+
+    def __init__(self, module: nn.Module, input_shape: tuple[int, ...], num_classes: int) -> None:
+        self.module = module
+        self.example = jax.ShapeDtypeStruct((1, *input_shape), jnp.float32)
+        self.apply_fn = lambda variables, x: self.module.apply(variables, x, **self._mode(False))
+        self.init = jax.jit(self._init)
+        self.shapes = self.init.eval_shape(jax.eval_shape(jax.random.key, 0))
+        self._check(num_classes)
+
+    def _init(self, key: jax.Array) -> Variables:
+        x = jnp.zeros(self.example.shape, self.example.dtype)
+        return nn.meta.unbox(dict(self.module.init(key, x, **self._mode(False))))
+
+    def compile_norms(self) -> None:
+        """Compiles ahead of time what takes longest in a first evaluation."""
+        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes)
+        lipmargin.measure(self.apply_fn, zeros, self.example)
+
+    def train(
+        self, variables: Variables, x: jax.Array, key: jax.Array
+    ) -> tuple[jax.Array, Variables]:
+        """Logits in training mode, and the batch statistics after this batch."""
+        logits, changed = self.module.apply(
+            variables, x, **self._mode(True), rngs={"dropout": key}, mutable=["batch_stats"]
+        )
+        return logits, dict(changed)
+
+    def _check(self, num_classes: int) -> None:
+        """Raises now, from shapes alone, what the first evaluation would raise."""
+        measure = functools.partial(lipmargin.measure, self.apply_fn, example=self.example)
+        jax.eval_shape(lambda variables: measure(variables).log_lipschitz, self.shapes)
+        outputs = jax.eval_shape(self.apply_fn, self.shapes, self.example).shape[1]
+        if outputs < num_classes:
+            raise ValueError(f"the data has {num_classes} classes, but the model {outputs} outputs")
+
+    def _mode(self, train: bool) -> dict[str, bool]:
+        taken = inspect.signature(self.module.__call__).parameters
+        return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in taken}
+
+
+def classifier_for(
+    config: ConfigDict, input_shape: tuple[int, ...], num_classes: int
+) -> Classifier:
+    """What `config.model` stands for. Equal modules get the same object, and its compilations."""
+    module = _module(config, num_classes)
+    try:
+        hash(module)
+    except TypeError:  # It has a list among its fields.
+        return _classifier(_Keyed(id(module), module), input_shape, num_classes)
+    return _classifier(_Keyed(module, module), input_shape, num_classes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Keyed:
+    key: Hashable
+    module: nn.Module = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(64)
+def _classifier(keyed: _Keyed, input_shape: tuple[int, ...], num_classes: int) -> Classifier:
+    return Classifier(keyed.module, input_shape, num_classes)
+
+
+def _module(config: ConfigDict, num_classes: int) -> nn.Module:
+    model = config.model
+    if isinstance(model, str):
+        return models.build(config, num_classes)
+    if inspect.isfunction(model):
+        model = model(config, num_classes)
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            "model must be a name, an instance of a flax.linen.Module, or a function"
+            f" (config, num_classes) that returns one; it is of type {type(model).__name__}"
+        )
+    return model

@@ -1,0 +1,35 @@
+import jax
+import pytest
+from training.trainer.support import SMALL
+
+from lipmargin import figures
+from lipmargin.training import train_and_evaluate
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_compilation():
+    """These runs are so small that compiling them is nearly all of their time."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(autouse=True)
+def _no_figures(request, monkeypatch):
+    """Drawing takes longer than these runs. Tests that ask for `drawing` get the real figures."""
+    if "drawing" not in request.fixturenames:
+        monkeypatch.setattr(figures, "save_run_figure", lambda *_: None)
+        monkeypatch.setattr(figures, "save_sweep_figures", lambda *_: None)
+
+
+@pytest.fixture
+def drawing():
+    pass
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, _quick_compilation):
+    """The small run, trained in one go. Tests must not change its folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(figures, "save_run_figure", lambda *_: None)
+        return train_and_evaluate(SMALL, tmp_path_factory.mktemp("unbroken"))

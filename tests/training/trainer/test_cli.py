@@ -1,0 +1,131 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from training.trainer.support import ROOT, flags
+
+from lipmargin.cli import main
+from lipmargin.training import default_config, load_config, load_run
+from lipmargin.training.config import checked, describe, with_flags
+
+OWN_MODEL = """
+import flax.linen as nn
+from lipmargin.training import default_config
+
+class Net(nn.Module):
+    classes: int
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(self.classes, name="only")(x.reshape(len(x), -1))
+
+def get_config():
+    config = default_config()
+    config.model = lambda config, num_classes: Net(num_classes)
+    return config
+"""
+
+
+def test_help_loads_none_of_the_trainer():
+    code = "import sys, lipmargin.cli as c; c._parser().format_help(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"lipmargin.training", "flax", "matplotlib", "absl"} & set(loaded)
+
+
+def test_train_then_plot(tmp_path, capsys, drawing):
+    assert main(["train", f"--workdir={tmp_path / 'run'}", *flags()]) == 0
+    printed = capsys.readouterr()
+    assert "12/12 steps" in printed.err
+    assert f"{load_run(tmp_path / 'run').evaluation()['test_error']:.4g}" in printed.out
+    assert list(tmp_path.glob("run/**/*.png"))
+    assert main(["plot", str(tmp_path / "run"), f"--out={tmp_path / 'out'}", "--cumulative"]) == 0
+    assert {".png", ".pdf", ".csv"} <= {path.suffix for path in (tmp_path / "out").iterdir()}
+
+
+def test_a_config_file_brings_its_own_model(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_MODEL)
+    assert (
+        main(["train", f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run", *flags()]) == 0
+    )
+    (layer,) = load_run(tmp_path / "run").report().layers
+    assert "only" in layer
+
+
+def test_the_demo_tells_true_from_random_labels(tmp_path):
+    assert main(["sweep", "--config=digits_demo", f"--workdir={tmp_path}"]) == 0
+    true, random = (load_run(tmp_path / f"label_noise={noise}") for noise in (0.0, 1.0))
+    assert true.evaluation()["train_error"] == random.evaluation()["train_error"] == 0
+    assert true.evaluation()["test_error"] < 0.1 < 0.8 < random.evaluation()["test_error"]
+    assert true.evaluation()["normalized_margin"] > 3 * random.evaluation()["normalized_margin"]
+
+
+def test_flags_add_to_a_presets_grid_or_fix_its_fields(monkeypatch):
+    grids = []
+    monkeypatch.setattr("lipmargin.training.sweep", lambda *a, shard: grids.append((a[2], shard)))
+    demo = ["sweep", "--config=digits_demo", "--workdir=unused"]
+    main([*demo, "--grid=l2=0, 1e-4", "--grid=l2=1", "--grid=use_bias=true,false", "--shard=1/3"])
+    main([*demo, "--config.label_noise=0.5", "--grid=model=mlp,alexnet"])
+    assert grids == [
+        ({"label_noise": [0, 1], "l2": [0, 1e-4, 1], "use_bias": [True, False]}, (1, 3)),
+        ({"model": ["mlp", "alexnet"]}, (0, 1)),
+    ]
+
+
+def test_flags_in_all_of_absls_spellings():
+    arguments = ["--config.l2", "1e-4", "--config.use_bias", "--noconfig.random_inputs"]
+    config = with_flags(checked({"random_inputs": True}), [*arguments, "--config.optimizer=adam"])
+    assert (config.l2, config.use_bias, config.random_inputs) == (1e-4, True, False)
+    assert config.optimizer == "adam"
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/[!_]*.py")), ids=lambda path: path.stem)
+def test_a_preset_is_its_file_in_configs(path):
+    assert describe(checked(load_config(path.stem))) == describe(load_config(path))
+
+
+def test_the_docs_list_every_field_with_its_default():
+    page = (ROOT / "docs" / "training.md").read_text()
+    for name, value in default_config().items():
+        assert f"| `{name}` | `{json.dumps(value).strip(chr(34))}` |" in page
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --config.lerning_rate=1", "did you mean learning_rate"),
+        ("train --config.l2=-1", "l2 must be a finite number, at least 0"),
+        ("train --config.l2=nan", "l2 must be a finite number"),
+        ("train --config.l2=much", "config.l2=much"),
+        ("train --config.epochs=0", "epochs must be"),
+        ("train --config.epochs=1.5", "config.epochs=1.5"),
+        ("train --config.label_noise=1.5", "from 0 to 1"),
+        ("train --config.optimizer=adamw", "sgd or adam"),
+        ("train --config.optimizer=adam --config.momentum=0.9", "momentum applies"),
+        ("train --config.model=3", "model must be"),
+        ("train --config=cifar", "cifar10, digits"),
+        ("train --epochs=3", "--config.epochs"),
+        ("train l2=3", "unexpected argument"),
+        ("train --process_id=0", "together"),
+        ("sweep --grid=l2=0,1e-4x", "1e-4x"),
+        ("sweep --grid=sed=0,1", "did you mean seed"),
+        ("sweep --grid=l2=0,1 --config.l2=2", "both swept"),
+        ("sweep --grid=l2=0,1 --shard=2/2", "from 0 to N - 1"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_no_folder(tmp_path, capsys, arguments, message):
+    assert main([*arguments.split(), f"--workdir={tmp_path / 'run'}"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [("config.lerning_rate = 1", "learning_rate"), ("config.epochs = 1.5", "epochs")],
+)
+def test_a_mistake_in_a_config_file_names_the_file(tmp_path, body, message):
+    text = OWN_MODEL.replace("    return config", f"    {body}\n    return config")
+    (tmp_path / "mine.py").write_text(text)
+    with pytest.raises(ValueError, match=rf"mine\.py: .*{message}"):
+        load_config(tmp_path / "mine.py")
