@@ -19,6 +19,7 @@ FORMAT_KEY = "lipmargin_format"
 
 Header = tuple[tuple[int, ...], np.dtype]
 
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, TokenError, ValueError)
 _OTHER_FILES = {  # By their first bytes.
     b"PK": "is truncated or damaged; copy or save it again",
     b"\x80": "is a pickle, which is never loaded; save the arrays with np.savez",
@@ -36,17 +37,9 @@ def read(path: Path, train_size: int = 0) -> dict[str, np.ndarray]:
                 f"{path} is in data format {found}, and this lipmargin reads format {FORMAT};"
                 " delete the file to convert the data set again"
             )
-        # A dict that was saved whole is one pickled array: say that, not that keys are missing.
-        wanted = names if names == ["arr_0"] and _header(archive, "arr_0")[1].hasobject else None
-        headers = {
-            name: _header(archive, name) for name in wanted or forms.find_keys(names).values()
-        }
-        for name, (_, dtype) in headers.items():
-            if dtype.hasobject:
-                raise ValueError(
-                    f"{name} in {path} holds pickled objects, which are never loaded; save arrays"
-                    " of numbers or strings, each of one shape, as np.savez(path, x_train=..., ...)"
-                )
+        if names == ["arr_0"]:  # Perhaps a dict that was saved whole, and so pickled.
+            _header(archive, "arr_0")
+        headers = {name: _header(archive, name) for name in forms.find_keys(names).values()}
         require_memory(headers.values(), str(path), train_size)
         return {name: _array(archive, name) for name in headers}
 
@@ -68,7 +61,7 @@ def require_memory(arrays: Iterable[Header], what: str, train_size: int = 0) -> 
 def _open(path: Path) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(path)
-    except zipfile.BadZipFile:
+    except _DAMAGE:
         with path.open("rb") as file:
             start = file.read(8)
         cause = next(text for magic, text in _OTHER_FILES.items() if start.startswith(magic))
@@ -81,6 +74,11 @@ def _header(archive: zipfile.ZipFile, name: str) -> Header:
             shape, _, dtype = np.lib.format.read_array_header_1_0(file)
         else:
             shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+    if dtype.hasobject:
+        raise ValueError(
+            f"{name} in {archive.filename} holds pickled objects, which are never loaded; save"
+            " arrays of numbers or strings, each of one shape, as np.savez(path, x_train=..., ...)"
+        )
     return shape, dtype
 
 
@@ -94,5 +92,5 @@ def _member(archive: zipfile.ZipFile, name: str) -> Iterator[IO[bytes]]:
     try:
         with archive.open(f"{name}.npy") as file:
             yield file
-    except (zipfile.BadZipFile, zlib.error, EOFError, TokenError, ValueError) as error:
+    except _DAMAGE as error:
         raise ValueError(f"{name} in {archive.filename} is truncated or damaged: {error}") from None

@@ -57,5 +57,6 @@ def _convert(dataset: str, cache: Path) -> None:
     with filelock.FileLock(cache.with_name(f".{cache.stem}.lock")):
         if not cache.is_file():
             arrays = tensorflow_sets.decode(dataset, cache.parent)
+            arrays[npz.FORMAT_KEY] = npz.FORMAT
             with runs.replacing(cache) as temporary:
-                np.savez(temporary, **arrays | {npz.FORMAT_KEY: npz.FORMAT})
+                np.savez(temporary, **arrays)

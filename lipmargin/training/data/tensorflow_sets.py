@@ -26,8 +26,7 @@ def names() -> list[str]:
 
 def exists(dataset: str, data_dir: Path) -> bool:
     """Whether TFDS can build this set, or finds it prepared."""
-    roots = data_dir, Path(_tfds().core.file_utils.get_default_data_dir())
-    return _base_name(dataset) in names() or any(_is_prepared(dataset, root) for root in roots)
+    return _base_name(dataset) in names() or _is_prepared(dataset, _root(dataset, data_dir))
 
 
 def decode(dataset: str, data_dir: Path) -> dict[str, Any]:
@@ -69,10 +68,15 @@ def _is_prepared(dataset: str, root: Path) -> bool:
     return name.isidentifier() and any((root / name).glob("**/dataset_info.json"))
 
 
+def _root(dataset: str, data_dir: Path) -> Path:
+    """Where TFDS keeps its own files: `data_dir` if it has the set, or else its usual folder."""
+    usual = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+    return data_dir if _is_prepared(dataset, data_dir) else Path(usual).expanduser()
+
+
 def _builder(dataset: str, data_dir: Path) -> Any:
-    tfds = _tfds()
     try:
-        return tfds.builder(dataset, data_dir=data_dir if _is_prepared(dataset, data_dir) else None)
+        return _tfds().builder(dataset, data_dir=_root(dataset, data_dir))
     except (AssertionError, ValueError) as error:  # An unknown version, or an unknown config.
         raise ValueError(f"TensorFlow Datasets has no {dataset}: {_one_line(error)}") from None
 
@@ -89,13 +93,13 @@ def _image_and_label(info: Any, dataset: str) -> tuple[str, str]:
 
 def _prepare(builder: Any, dataset: str, data_dir: Path) -> None:
     import requests
+    from tensorflow_datasets.core.download import downloader
 
-    tfds = _tfds()
-    tfds.core.download.downloader.MAX_RETRIES = 3  # Its own 10 take minutes to report no network.
+    downloader.MAX_RETRIES = 3  # Its own 10 take minutes to report no network.
     try:
         if not builder.is_prepared():
             builder.download_and_prepare()
-    except (requests.RequestException, tfds.download.DownloadError) as error:
+    except (requests.RequestException, _tfds().download.DownloadError) as error:
         raise OSError(
             f"cannot download {dataset}; without a network, convert it on another machine and copy"
             f" its .npz into {data_dir} ({_one_line(error)})"
