@@ -13,6 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -67,10 +68,15 @@ def each(series: Labelled[T], ordered: bool = False) -> Iterator[tuple[str, Any,
             yield label, color, item
 
 
-def draw(ax: Axes, x: Any, y: Any, label: str, *, listed: bool = True, **style: Any) -> None:
+def draw(ax: Axes, x: Any, y: Any, label: str, listed: bool = True, **style: Any) -> None:
     """One line, whose numbers go into the CSV. A `listed` one is also in the legend."""
     (line,) = ax.plot(x, y, gid=_IN_LEGEND if listed else _IN_TABLE, **style)
     line.set_label(label)
+
+
+def explain(ax: Axes, label: str, **style: Any) -> None:
+    """An entry of the legend that says what a marker or a line style means."""
+    draw(ax, [], [], label, color="0.25", **style)
 
 
 def finish(ax: Axes, x_label: str, y_label: str) -> None:
@@ -95,29 +101,40 @@ def note_sizes(ax: Axes, sizes: Iterable[int]) -> None:
 def use_log_scale(ax: Axes, which: str) -> None:
     """A logarithmic "x" or "y" axis with few ticks, in plain text, which is quick to draw."""
     values = [np.asarray(line.get_xydata())[:, "xy".index(which)] for line in _drawn(ax)]
-    shown = np.concatenate([[], *(v[np.isfinite(v) & (v > 0)] for v in values)])
-    if not shown.size:
+    if not any((np.isfinite(v) & (v > 0)).any() for v in values):
         return
-    decades = np.ptp(np.log10(shown))
-    ax.set(**{f"{which}scale": "log"})
     axis = getattr(ax, f"{which}axis")
+    ax.set(**{f"{which}scale": "log"})
+    decades = np.ptp(np.log10(getattr(ax, f"get_{which}lim")()))
+    axis.set_minor_locator(ticker.NullLocator())
     if decades < 0.8:
         axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(
-            ticker.LogLocator(subs=(1, 3) if decades < 2.4 else (1,), numticks=7)
-        )
-    axis.set_minor_locator(ticker.NullLocator())
-    axis.set_major_formatter(lambda value, _: number(value))
+        multiples = (1, 3) if decades < 2.4 else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=multiples, numticks=7))
+    use_plain_ticks(axis)
 
 
-def number(value: float) -> str:
-    """As in 0.02, 150 and 3·10⁻⁵."""
-    if value == 0 or 1e-3 <= abs(value) < 1e5 or not math.isfinite(value):
-        return f"{value:.5g}"
+def use_plain_ticks(axis: Axis) -> None:
+    """Each tick reads in full, as in 0.02 or 3·10⁻⁵, with no factor in a corner."""
+    axis.set_major_formatter(_Ticks())
+
+
+class _Ticks(ticker.Formatter):
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return f"{x:.6g}"
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        assert self.axis is not None
+        low, high = sorted(self.axis.get_view_interval())
+        plain = all(v == 0 or 1e-3 <= abs(v) < 1e5 for v in values if low <= v <= high)
+        return [self.fix_minus(self(v) if plain or v == 0 else _scientific(v)) for v in values]
+
+
+def _scientific(value: float) -> str:
     digits, exponent = f"{value:.3e}".split("e")
     power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)
-    return power if float(digits) == 1 else f"{float(digits):g}·{power}"
+    return f"{float(digits):g}·{power}" if float(digits) != 1 else power
 
 
 def _drawn(ax: Axes) -> list[Line2D]:
@@ -137,15 +154,15 @@ def _legend(owner: Axes | Figure, lines: Mapping[str, Line2D], **options: Any) -
 
 
 def _gather_legends(page: Figure) -> None:
-    """If all panels have the same legend, one beneath them takes their place."""
-    panels = [ax for ax in page.axes if _listed(ax)]
-    if len({tuple(_listed(ax)) for ax in panels}) != 1:
+    """If one panel's legend explains all panels, it goes beneath them in place of theirs."""
+    panels = page.axes
+    lines = max(map(_listed, panels), key=len)
+    if not lines or not all(_listed(ax).keys() <= lines.keys() for ax in panels):
         return
-    lines = _listed(panels[0])
     for legend in filter(None, (ax.get_legend() for ax in panels)):
         legend.remove()
-    entry_inches = 0.6 + 0.06 * min(45, max(map(len, lines)))
-    columns = max(1, min(len(lines), int(page.get_figwidth() / entry_inches)))
+    widths = sorted((0.65 + 0.065 * min(45, len(label)) for label in lines), reverse=True)
+    columns = max(1, int(np.sum(np.cumsum(widths) < page.get_figwidth())))
     page.set_figheight(page.get_figheight() + 0.2 * math.ceil(len(lines) / columns))
     _legend(page, lines, loc="outside lower center", ncols=columns)
 

@@ -9,45 +9,52 @@ from matplotlib.axes import Axes
 from lipmargin.figures import canvas
 
 _POINTS = 300
-_LOG_RATIO = 30  # Medians further apart than this factor get a logarithmic axis.
 
 
 class Sample(NamedTuple):
     label: str
     values: np.ndarray
-    style: dict[str, Any]
+    color: Any
 
 
 def plot_samples(ax: Axes, samples: Sequence[Sample], name: str, cumulative: bool) -> None:
     """Each curve is scaled by its whole sample, also where the axis cannot show all of it."""
     finite = [sample.values[np.isfinite(sample.values)].astype(float) for sample in samples]
-    medians = [np.median(values) for values in finite if values.size]
-    log = bool(medians) and min(medians) > 0 and max(medians) > _LOG_RATIO * min(medians)
-    for (label, everything, style), values in zip(samples, finite, strict=True):
+    log = _needs_log_axis([values for values in finite if values.any()])
+    for (label, everything, color), values in zip(samples, finite, strict=True):
         shown = values[values > 0] if log else values
         if not shown.size:
-            canvas.draw(ax, [], [], f"{label} (no finite values)", **style)
+            canvas.draw(ax, [], [], f"{label} (nothing to show)", color=color)
         elif cumulative:
             x = np.quantile(shown, np.linspace(0, 1, _POINTS), method="inverted_cdf")
             y = np.searchsorted(np.sort(values), x, side="right") / len(everything)
-            canvas.draw(ax, x, y, label, drawstyle="steps-post", **style)
+            canvas.draw(ax, x, y, label, drawstyle="steps-post", color=color)
         else:
             x, y = density(np.log10(shown), False) if log else density(shown, shown.min() > 0)
             x, y = 10**x if log else x, y * len(shown) / len(everything)
-            canvas.draw(ax, x, y, label, **style)
-            ax.fill_between(x, y, color=style["color"], alpha=0.4 / len(samples), linewidth=0)
+            canvas.draw(ax, x, y, label, color=color)
+            ax.fill_between(x, y, color=color, alpha=0.4 / len(samples), linewidth=0)
     if log:
         canvas.use_log_scale(ax, "x")
         name += " (the positive ones)" if any((values <= 0).any() for values in finite) else ""
     else:
         ax.axvline(0, color="0.6", linewidth=0.7, zorder=0)
         ax.locator_params("x", nbins=5)
-        ax.xaxis.set_major_formatter(lambda value, _: canvas.number(value))
+        canvas.use_plain_ticks(ax.xaxis)
     ax.set_ylim(bottom=0)
     if not cumulative:
         ax.set_yticks([])
     per_unit = "density per decade" if log else "density"
     canvas.finish(ax, name, "share of examples" if cumulative else per_unit)
+
+
+def _needs_log_axis(samples: Sequence[np.ndarray]) -> bool:
+    """Whether one would be a mere spike beside another. It takes more to give up the errors."""
+    if not samples:
+        return False
+    scales = [np.median(np.abs(values[values != 0])) for values in samples]
+    has_errors = any(values.min() <= 0 for values in samples)
+    return max(scales) > (50 if has_errors else 4) * min(scales)
 
 
 def density(values: np.ndarray, positive: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -52,7 +52,7 @@ def finish(ax: Axes, x_label: str, measure: str, runs: Iterable[Run]) -> None:
     if log_scale:
         canvas.use_log_scale(ax, "y")
     else:
-        ax.yaxis.set_major_formatter(lambda value, _: canvas.number(value))
+        canvas.use_plain_ticks(ax.yaxis)
     canvas.finish(ax, x_label, name)
     if measure == "normalized_margin":
         canvas.note_sizes(ax, (run.n for run in runs))

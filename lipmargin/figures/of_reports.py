@@ -34,7 +34,7 @@ def plot_margins(
         Sample(
             label if len(sizes) == 1 else f"{label} (n = {report.n:,})",
             report.normalized_margins if normalized else report.margins,
-            {"color": color},
+            color,
         )
         for label, color, report in series
     ]
@@ -57,7 +57,7 @@ def plot_certified_accuracy(ax: Axes, reports: Labelled[Report], *, ordered: boo
     ax.set_xlim(left=0)
     ax.set_ylim(0, 1.02)
     ax.locator_params("x", nbins=5)
-    ax.xaxis.set_major_formatter(lambda value, _: canvas.number(value))
+    canvas.use_plain_ticks(ax.xaxis)
     which = "test" if on_test else "training"
     canvas.finish(ax, "l2 radius, in the model's inputs", f"certified {which} accuracy")
 

@@ -28,7 +28,7 @@ def plot_sweep(ax: Axes, runs: Sequence[Run], field: str, measure: str) -> None:
     """
     place = _place_levels(ax, {run.config[field] for run in runs})
     groups = naming.grouped(runs, [name for name in naming.differing_fields(runs) if name != field])
-    for label, color, group in canvas.colored(groups):
+    for i, (label, color, group) in enumerate(canvas.colored(groups)):
         ended = [run for run in group if run.status != "diverged" and run.evaluations]
         x = np.array([place[run.config[field]] for run in ended])
         y = np.array([measures.value(run.evaluation(), measure) for run in ended])
@@ -39,12 +39,11 @@ def plot_sweep(ax: Axes, runs: Sequence[Run], field: str, measure: str) -> None:
             canvas.draw(ax, x[mask], y[mask], f"{label}: {kind}", listed=False, ls="", **style)
         lost = [place[run.config[field]] for run in group if run.status == "diverged"]
         edge = ax.get_xaxis_transform()
-        ax.plot(lost, [0.98] * len(lost), "^", color=color, transform=edge)
-    marks = {
-        "○ never fitted": any(r.status != "diverged" and r.first_fit_epoch is None for r in runs),
-        "▲ diverged": any(run.status == "diverged" for run in runs),
-    }
-    canvas.note(ax, "   ".join(mark for mark, used in marks.items() if used))
+        ax.plot(lost, [0.98 - 0.04 * (i % 8)] * len(lost), "^", color=color, transform=edge)
+    if any(run.status != "diverged" and run.first_fit_epoch is None for run in runs):
+        canvas.explain(ax, "never fitted", marker="o", markerfacecolor="white", linestyle="")
+    if any(run.status == "diverged" for run in runs):
+        canvas.explain(ax, "diverged", marker="^", linestyle="")
     measures.finish(ax, field, measure, runs)
 
 
@@ -78,7 +77,7 @@ def _place_levels(ax: Axes, values: set[Any]) -> dict[Any, float]:
         ax.set_xlim(positive[0] / 1.5 if levels[0] else -0.3 * positive[0], 1.5 * positive[-1])
     else:
         ax.locator_params("x", nbins=5, integer=type(levels[0]) is int)
-    ax.xaxis.set_major_formatter(lambda value, _: canvas.number(value))
+    canvas.use_plain_ticks(ax.xaxis)
     return {level: level for level in levels}
 
 

@@ -67,11 +67,9 @@ def across_epochs(run: Run) -> dict[str, Report]:
 def _run_page(path: Path, run: Run, cumulative: bool) -> None:
     run.evaluation()  # Raises if there is none.
     with figure(path, 3, 2) as (errors, lipschitz, ratio, loss, norms, margins):
-        alone = {run.path.name: run}
-        of_runs.plot_errors(errors, alone)
-        of_runs.plot_training(lipschitz, alone, "lipschitz")
-        of_runs.plot_training(ratio, alone, "lipschitz_over_margin")
-        for ax in errors, lipschitz, ratio:
+        of_runs.plot_errors(errors, {"training error": run})
+        for ax, measure in (lipschitz, "lipschitz"), (ratio, "lipschitz_over_margin"):
+            of_runs.plot_training(ax, {measure: run}, measure)
             ax.legend([], frameon=False)
         of_runs.plot_steps(loss, run, {"loss": "loss"}, "loss")
         canvas.use_log_scale(loss, "y")
@@ -79,7 +77,7 @@ def _run_page(path: Path, run: Run, cumulative: bool) -> None:
         layers = {
             name.removeprefix(prefix): name for name in run.metrics if name.startswith(prefix)
         }
-        of_runs.plot_steps(norms, run, layers, "each layer's spectral norm (estimate)")
+        of_runs.plot_steps(norms, run, layers, "spectral norm (estimate)")
         of_reports.plot_margins(margins, across_epochs(run), cumulative=cumulative, ordered=True)
 
 
@@ -101,35 +99,69 @@ def _comparison_pages(
     reports = {label: [run.report() for run in group] for label, group in runs.items()}
     for label, report in saved.items():
         reports[f"{label} (report)" if label in runs else label] = [report]
-    with figure(out / "margins", 3 if runs else 2) as (*errors, raw, normalized):
-        for ax in errors:
-            of_runs.plot_errors(ax, runs, ordered=True)
-            ax.set_title("Errors")
-        for ax, title in (raw, "Raw margins"), (normalized, "Normalized margins"):
-            options = {"normalized": ax is normalized, "cumulative": cumulative, "ordered": True}
-            of_reports.plot_margins(ax, reports, **options)
-            ax.set_title(title)
-        if len(runs) < len(groups):
-            canvas.note(raw, f"{len(runs)} of {len(groups)} settings")
+    left_out = f"{len(runs)} of {len(groups)} settings" if len(runs) < len(groups) else ""
+    _margins_page(out / "margins", runs, reports, cumulative, left_out)
     with figure(out / "certified_accuracy") as (ax,):
         of_reports.plot_certified_accuracy(ax, reports, ordered=True)
-    if any(run.config["label_noise"] for group in runs.values() for run in group):
-        with figure(out / "corrupted_margins") as (ax,):
-            of_runs.plot_corrupted_margins(ax, runs, cumulative=cumulative)
+        canvas.note(ax, left_out)
+    if any(group[0].config["label_noise"] for group in groups.values()):
+        _corrupted_page(out / "corrupted_margins", groups, cumulative)
     every = [report for group in reports.values() for report in group]
     if len({len(report.layers) for report in every}) > 1:
         with figure(out / "earlier_bounds") as (ax,):
             of_reports.plot_earlier_bounds(ax, every)
 
 
+def _margins_page(
+    path: Path,
+    runs: Mapping[str, list[Run]],
+    reports: Mapping[str, list[Report]],
+    cumulative: bool,
+    caveat: str,
+) -> None:
+    with figure(path, 3 if runs else 2) as (*errors, raw, normalized):
+        for ax in errors:
+            of_runs.plot_errors(ax, runs, ordered=True)
+            ends = [run.evaluation()["train_error"] for group in runs.values() for run in group]
+            all_fit = f"{'Both' if len(ends) == 2 else 'All'} fit the training set"
+            ax.set_title(all_fit if len(ends) > 1 and not any(ends) else "Errors")
+            canvas.note(ax, caveat)
+        for ax, title, column in (
+            (raw, "Raw margins", "margin/median"),
+            (normalized, "Normalized margins", "normalized_margin"),
+        ):
+            options = {"normalized": ax is normalized, "cumulative": cumulative, "ordered": True}
+            of_reports.plot_margins(ax, reports, **options)
+            ax.set_title(title + _how_far_apart(list(reports.values()), column))
+
+
+def _how_far_apart(settings: list[list[Report]], column: str) -> str:
+    """The ratio of two settings' medians, where that is a fair comparison."""
+    medians = [np.median([report.row()[column] for report in seeds]) for seeds in settings]
+    sizes = {report.n for seeds in settings for report in seeds}
+    if len(medians) != 2 or len(sizes) > 1 or not 0 < np.max(medians) < 1e3 * np.min(medians):
+        return ""
+    return f": medians {max(medians) / min(medians):.1f}\N{MULTIPLICATION SIGN} apart"
+
+
+def _corrupted_page(path: Path, groups: Mapping[str, list[Run]], cumulative: bool) -> None:
+    """A panel for each setting with both kinds of example; if none has both, one panel for all."""
+    mixed = {k: runs for k, runs in groups.items() if 0 < runs[0].config["label_noise"] < 1}
+    panels = {k: {k: runs} for k, runs in _some(mixed, 4).items()} or {"": _some(groups)}
+    with figure(path, len(panels)) as axes:
+        for ax, (title, runs) in zip(axes, panels.items(), strict=True):
+            of_runs.plot_corrupted_margins(ax, runs, cumulative=cumulative)
+            ax.set_title(title, parse_math=False)
+
+
 def _evaluated(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.evaluations and run.status != "diverged"]
 
 
-def _some(groups: Mapping[str, T]) -> dict[str, T]:
+def _some(groups: Mapping[str, T], most: int = MAX_SETTINGS) -> dict[str, T]:
     """As many as can be told apart, evenly spread from the first to the last."""
     labels = list(groups)
-    places = np.linspace(0, len(labels) - 1, min(len(labels), MAX_SETTINGS)).round()
+    places = np.linspace(0, len(labels) - 1, min(len(labels), most)).round()
     return {labels[i]: groups[labels[i]] for i in places.astype(int)}
 
 
