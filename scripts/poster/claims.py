@@ -1,0 +1,229 @@
+"""The poster's claims. Each is one number and one criterion, the same for every preset."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lipmargin.figures import measures
+from lipmargin.figures.of_sweeps import rank_correlation
+from lipmargin.runs import Run
+from poster.settings import (
+    CIFAR100,
+    INPUTS,
+    MNIST,
+    PAPER_L2,
+    PROBLEMS,
+    RANDOM,
+    RANDOM_MNIST,
+    TRUE,
+    Study,
+    with_l2,
+)
+
+CLEAR = 1.2  # Two figures differ if one is this many times the other, and are otherwise alike.
+
+
+class Criterion(NamedTuple):
+    text: str
+    holds: Callable[[float], bool]
+
+
+LARGER = Criterion(f"at least {CLEAR}", lambda ratio: ratio >= CLEAR)
+ALIKE = Criterion(f"{1 / CLEAR:.2f} to {CLEAR}", lambda ratio: 1 / CLEAR < ratio < CLEAR)
+GROWS = Criterion("above 1", lambda ratio: ratio > 1)
+DOES_NOT_GROW = Criterion("at most 1", lambda ratio: ratio <= 1)
+CORRELATED = Criterion("at least 0.5", lambda rho: rho >= 0.5)
+ZERO = Criterion("0", operator.not_)
+
+
+class Claim(NamedTuple):
+    """`compute` gets the runs of each of `settings`, which must all have fitted for a verdict."""
+
+    text: str
+    figure: str
+    settings: Sequence[str]
+    compute: Callable[..., float]
+    criterion: Criterion
+    needs_fit: bool = True
+
+
+def final(runs: Sequence[Run], measure: str) -> float:
+    """At the last evaluation, as the median over seeds."""
+    return float(np.median([measures.value(run.evaluation(), measure) for run in runs]))
+
+
+def ratio(measure: str) -> Callable[..., float]:
+    return lambda a, b: np.divide(final(a, measure), final(b, measure))
+
+
+def growth(measure: str, since: Callable[[Run], int | None]) -> Callable[..., float]:
+    def of(run: Run) -> float:
+        end, start = (
+            measures.value(run.evaluation(epoch), measure) for epoch in (None, since(run))
+        )
+        return np.divide(end, start)
+
+    return lambda runs: np.median([of(run) for run in runs])
+
+
+def halfway(run: Run) -> int:
+    epochs = [row["epoch"] for row in run.evaluations]
+    return min(epochs, key=lambda epoch: abs(epoch - epochs[-1] / 2))
+
+
+def correlation(measure: str, rows: Callable[[Run], list[Any]]) -> Callable[..., float]:
+    def compute(*settings: list[Run]) -> float:
+        pooled = [row for runs in settings for run in runs for row in rows(run)]
+        a, b = ([measures.value(row, m) for row in pooled] for m in (measure, "excess_risk"))
+        return rank_correlation(np.array(a), np.array(b))
+
+    return compute
+
+
+def easier(text: str, a: str, b: str, criterion: Criterion) -> Claim:
+    return Claim(text, f"normalized margin: {a} / {b}", (a, b), separation, criterion)
+
+
+separation, first_fit = ratio("normalized_margin"), operator.attrgetter("first_fit_epoch")
+
+CLAIMS = [
+    Claim(
+        "The network fits random labels",
+        f"lowest training error on {RANDOM}, in the worst seed",
+        [RANDOM],
+        lambda runs: max(min(row["train_error"] for row in run.evaluations) for run in runs),
+        ZERO,
+        needs_fit=False,
+    ),
+    Claim(
+        "Yet it generalizes on true labels",
+        "test error: random / true labels",
+        [RANDOM, TRUE],
+        ratio("test_error"),
+        LARGER,
+    ),
+    Claim(
+        "The harder problem has the larger Lipschitz constant",
+        "Lipschitz bound: random / true labels",
+        [RANDOM, TRUE],
+        ratio("lipschitz"),
+        LARGER,
+    ),
+    Claim(
+        "The Lipschitz constant correlates with excess risk",
+        "rank correlation over all evaluations, true and random labels",
+        [TRUE, RANDOM],
+        correlation("lipschitz", lambda run: run.evaluations),
+        CORRELATED,
+    ),
+    Claim(
+        "The Lipschitz constant keeps growing",
+        f"{TRUE}: last epoch / first fit",
+        [TRUE],
+        growth("lipschitz", first_fit),
+        GROWS,
+    ),
+    Claim(
+        "Lipschitz over margin does not",
+        f"{TRUE}: last epoch / first fit",
+        [TRUE],
+        growth("lipschitz_over_margin", first_fit),
+        DOES_NOT_GROW,
+    ),
+    Claim(
+        "Lipschitz over margin correlates with excess risk",
+        "rank correlation over the six problems, at the last epoch",
+        PROBLEMS,
+        correlation("lipschitz_over_margin", lambda run: [run.evaluation()]),
+        CORRELATED,
+    ),
+    easier("Normalized margins tell true from random labels", TRUE, RANDOM, LARGER),
+    Claim(
+        "They do so better than raw margins",
+        "that ratio / the same ratio of raw margins",
+        [TRUE, RANDOM],
+        lambda a, b: separation(a, b) / ratio("margin/median")(a, b),
+        LARGER,
+    ),
+    easier("MNIST is easier than CIFAR-10", MNIST, TRUE, LARGER),
+    easier("Random MNIST is as hard as random CIFAR-10", RANDOM_MNIST, RANDOM, ALIKE),
+    easier("CIFAR-100 is as hard as random CIFAR-10", CIFAR100, RANDOM, ALIKE),
+    easier("Random inputs are harder than random labels", RANDOM, INPUTS, LARGER),
+    Claim(
+        "Normalized margins settle as training goes on",
+        f"{TRUE}: last epoch / halfway",
+        [TRUE],
+        growth("normalized_margin", halfway),
+        ALIKE,
+    ),
+    Claim(
+        "The paper's l2 levels barely move them",
+        f"largest / smallest normalized margin, l2 from 0 to {PAPER_L2[-1]:g}",
+        [TRUE, *map(with_l2, PAPER_L2)],
+        lambda *levels: max(separation(a, b) for a in levels for b in levels),
+        ALIKE,
+    ),
+]
+
+
+def judge(claim: Claim, study: Study) -> list[str]:
+    """A row of the table of claims."""
+    row = [claim.text, claim.figure, claim.criterion.text]
+    if not all(name in study for name in claim.settings):
+        return [*row, "", "not run"]
+    settings = [study[name] for name in claim.settings]
+    with np.errstate(all="ignore"):
+        measured = float(claim.compute(*settings))
+    verdict = "held" if claim.criterion.holds(measured) else "failed"
+    runs = [run for seeds in settings for run in seeds]
+    if claim.needs_fit and any(run.first_fit_epoch is None for run in runs):
+        verdict = "undecided: a run never fitted"
+    elif math.isnan(measured):
+        verdict = "undecided"
+    return [*row, f"{measured:.3g}", verdict]
+
+
+def judge_growth_with_n(small: Study, large: Study) -> list[str]:
+    sizes = {"small": small, "large": large}
+    both = {f"{size} {name}": runs for size, study in sizes.items() for name, runs in study.items()}
+    claim = Claim(
+        "The separation grows with n (beyond the poster)",
+        "true / random labels: preset full / preset cpu",
+        [f"{size} {name}" for size in sizes for name in (TRUE, RANDOM)],
+        lambda a, b, large_a, large_b: separation(large_a, large_b) / separation(a, b),
+        GROWS,
+    )
+    return judge(claim, both)
+
+
+def describe(name: str, runs: Sequence[Run]) -> list[str]:
+    """A row of the table of runs."""
+    shown = "train_error", "test_error", "lipschitz", "margin/median", "normalized_margin"
+    fits = ", ".join(str(run.first_fit_epoch or "never") for run in runs)
+    epochs = ", ".join(dict.fromkeys(str(run.evaluation()["epoch"]) for run in runs))
+    return [name, f"{runs[0].n:,}", epochs, fits, *(f"{final(runs, m):.3g}" for m in shown)]
+
+
+def markdown(header: str, rows: Sequence[Sequence[str]]) -> str:
+    names = header.split(", ")
+    return "".join(f"| {' | '.join(row)} |\n" for row in [names, ["---"] * len(names), *rows])
+
+
+def tables(study: Study, smaller: Study | None) -> str:
+    """The claims and the runs, in Markdown. `smaller` is the same study on fewer examples."""
+    claims = [judge(claim, study) for claim in CLAIMS]
+    if smaller is not None:
+        claims = [row for row in claims if row[-1] != "not run"]
+        claims.append(judge_growth_with_n(smaller, study))
+    return (
+        markdown("Claim, Figure, Criterion, Measured, Verdict", claims)
+        + "\n"
+        + markdown(
+            "Setting, n, Epochs, First fit, Training error, Test error, Lipschitz bound, Median margin,"
+            " Median normalized margin",
+            [describe(name, runs) for name, runs in study.items()],
+        )
+    )
