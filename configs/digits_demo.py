@@ -9,7 +9,7 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.momentum = 0.9
     config.learning_rate = 0.03
-    config.epochs = 150
+    config.epochs = 80
     config.eval_every = 10
     return config
 

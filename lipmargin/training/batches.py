@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -112,6 +112,8 @@ class Feed:
 
         def send(array: np.ndarray) -> jax.Array:
             shape, sharding = (padded, *array.shape[1:]), devices.by_example(self._mesh)
-            return jax.make_array_from_callback(shape, sharding, lambda at: array[chosen[at[0]]])
+            return jax.make_array_from_callback(
+                shape, sharding, lambda at: array[chosen[cast(tuple, at)[0]]]
+            )
 
         return Streamed(send(self._x), send(self._y))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import flax.linen as nn
@@ -35,7 +35,9 @@ class Classifier:
     def __init__(self, module: nn.Module, input_shape: tuple[int, ...], num_classes: int) -> None:
         self.module = module
         self.example = jax.ShapeDtypeStruct((1, *input_shape), jnp.float32)
-        self.apply_fn = lambda variables, x: self.module.apply(variables, x, **self._mode(False))
+        self.apply_fn: Callable[..., Any] = lambda variables, x: self.module.apply(
+            variables, x, **self._mode(False)
+        )
         self.init = jax.jit(self._init)
         self.shapes = self.init.eval_shape(jax.eval_shape(jax.random.key, 0))
         self._check(num_classes)
@@ -66,7 +68,7 @@ class Classifier:
         if outputs < num_classes:
             raise ValueError(f"the data has {num_classes} classes, but the model {outputs} outputs")
 
-    def _mode(self, train: bool) -> dict[str, bool]:
+    def _mode(self, train: bool) -> dict[str, Any]:
         taken = inspect.signature(self.module.__call__).parameters
         return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in taken}
 

@@ -122,10 +122,6 @@ def checked(config: Mapping[str, Any] | ConfigDict, **changes: Any) -> ConfigDic
             allowed, holds = _RANGES.get(name, ("at least 0", lambda value: value >= 0))
             if not (math.isfinite(value) and holds(value)):
                 raise ValueError(f"{name} must be a finite number, {allowed}; it is {value}")
-    if config.momentum and config.optimizer != "sgd":
-        raise ValueError("momentum applies to optimizer=sgd alone; leave it at 0")
-    if config.schedule != "constant" and not isinstance(config.optimizer, str):
-        raise ValueError("schedule does not apply to your own optimizer; put one inside it")
     return config
 
 

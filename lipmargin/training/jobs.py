@@ -97,7 +97,7 @@ def fingerprint(data: datasets.Dataset, config: ConfigDict) -> dict[str, str]:
     """Each array's shape and checksum. Drawn inputs are left out: machines round them unalike."""
     names = ("y_train", "y_test") + (() if config.random_inputs else ("x_train", "x_test"))
     arrays = {name: np.ascontiguousarray(getattr(data, name)) for name in names}
-    return {name: f"{array.shape} {zlib.crc32(array):08x}" for name, array in arrays.items()}
+    return {name: f"{array.shape} {zlib.crc32(array.data):08x}" for name, array in arrays.items()}
 
 
 def _once(kept: dict[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:

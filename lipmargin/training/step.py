@@ -144,7 +144,10 @@ class Step:
         self, state: State, rows: jax.Array, source: Resident, numbers: Numbers, count: jax.Array
     ) -> tuple[State, jax.Array]:
         return jax.lax.fori_loop(
-            0, count, lambda _, carry: self._advance(*carry, source, numbers), (state, rows)
+            0,
+            count,
+            lambda _, carry: self._advance(carry[0], carry[1], source, numbers),
+            (state, rows),
         )
 
     def _has_errors(self, variables: Variables, source: Source, step: jax.Array) -> jax.Array:
@@ -163,12 +166,34 @@ class Step:
     def _optimizer(self, numbers: Numbers, step: jax.Array | int) -> optax.GradientTransformation:
         recipe, rate = self.recipe, numbers.learning_rate
         if not isinstance(recipe.optimizer, str):
-            return recipe.optimizer
+            return _with_plain_state(recipe.optimizer)
         if recipe.schedule == "cosine":
             rate *= optax.cosine_decay_schedule(1.0, 1)(step / numbers.total_steps)
         if recipe.optimizer == "adam":
-            return optax.adam(rate)
+            return optax.adam(rate, numbers.momentum if recipe.with_momentum else 0.9)
         return optax.sgd(rate, numbers.momentum if recipe.with_momentum else None)
+
+
+def _with_plain_state(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Keeps the random keys in an optimizer's state as integers, which the host can hold."""
+
+    def is_key(leaf: Any) -> bool:
+        return jax.dtypes.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key)
+
+    def plain(state: Any) -> Any:
+        return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, state)
+
+    def keyed(leaf: Any, like: Any) -> Any:
+        return (
+            jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like)) if is_key(like) else leaf
+        )
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        state = jax.tree.map(keyed, state, optimizer.init(params))
+        updates, state = optimizer.update(gradients, state, params)
+        return updates, plain(state)
+
+    return optax.GradientTransformation(lambda params: plain(optimizer.init(params)), update)
 
 
 @jax.jit

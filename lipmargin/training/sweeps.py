@@ -73,6 +73,11 @@ def sweep(
 def _points(base: ConfigDict, path: Path, grid: Mapping[str, Iterable[Any]]) -> list[Point]:
     if runs.is_run(path):
         raise ValueError(f"{path} holds a single run; give the sweep a folder of its own")
+    replaced = (
+        set() if isinstance(base.optimizer, str) else {"learning_rate", "schedule", "momentum"}
+    )
+    if idle := sorted(replaced & set(grid)):
+        raise ValueError(f"sweeping {idle[0]} would change nothing: your optimizer has its own")
     earlier = map(runs.load_run, filter(runs.is_run, path.glob("*")))
     named_otherwise = {frozenset(run.config.items()): run.path for run in earlier}
     points: dict[str, Point] = {}

@@ -1,6 +1,7 @@
 """One run from start to end: when to evaluate, save and stop."""
 
 import contextlib
+import functools
 import os
 import time
 import zlib
@@ -41,7 +42,7 @@ def train_and_evaluate(
         workdir: the run's folder.
         model: a linen module of your own, in place of `config.model`.
         data: the arrays `x_train`, `y_train`, `x_test` and `y_test`, in place of `config.dataset`.
-        optimizer: in place of `config.optimizer` and `config.learning_rate`.
+        optimizer: in place of `config.optimizer`, with its rate, schedule and momentum.
 
     Returns:
         The run. In a job of several processes, all but the first return None.
@@ -97,6 +98,21 @@ def own_parts(model: Any = None, data: Any = None, optimizer: Any = None) -> dic
     return {name: part for name, part in parts.items() if part is not None}
 
 
+class _Shared:
+    """The writer's recorder, as all processes of a job use it."""
+
+    recorder: Recorder | None = None
+
+    def __call__(self, action: Callable[..., object], *arguments: Any) -> None:
+        with devices.together():
+            if self.recorder:
+                action(self.recorder, *arguments)
+
+    @property
+    def fitted(self) -> bool:
+        return devices.gather(self.recorder and self.recorder.fitted)[0]
+
+
 class Trainer:
     """Runs a job in a folder. Every process of the job takes the same path through it."""
 
@@ -104,8 +120,8 @@ class Trainer:
         self, job: Job, path: Path, progress: display.Progress, stop: signals.Stop
     ) -> None:
         self._job, self._path, self._progress, self._stop = job, path, progress, stop
-        self._recorder: Recorder | None = None
-        self._loop = Loop(job, lambda *rows: self._record(Recorder.add_steps, *rows))
+        self._record = _Shared()
+        self._loop = Loop(job, functools.partial(self._record, Recorder.add_steps))
 
     def run(self) -> None:
         """Trains to the last epoch, or until `stop` holds a signal."""
@@ -124,13 +140,13 @@ class Trainer:
 
     def _open(self, stack: contextlib.ExitStack) -> None:
         """Takes the folder, and starts the loop from its checkpoint or from a fresh state."""
-        job, loop = self._job, self._loop
+        job, loop, saved = self._job, self._loop, None
         with devices.together():
             if devices.is_writer():
                 writer = stack.enter_context(folder.take(self._path, job, loop.columns))
-                self._recorder = Recorder(writer, job, loop.shapes, self._progress)
-                stack.callback(self._recorder.close)
-        saved = self._recorder.state if self._recorder else None
+                recorder = Recorder(writer, job, loop.shapes, self._progress)
+                stack.callback(recorder.close)
+                self._record.recorder, saved = recorder, recorder.state
         with ThreadPoolExecutor() as pool:  # Three compilations side by side.
             if not saved or saved.step < job.total_steps:
                 pool.submit(loop.compile)
@@ -160,8 +176,7 @@ class Trainer:
         job, loop = self._job, self._loop
         epoch = loop.step // job.step.layout.steps_per_epoch
         due = epoch % job.config.eval_every == 0 or epoch == job.config.epochs
-        fitted = devices.gather(self._recorder and self._recorder.fitted)[0]
-        if due or (not fitted and loop.fits()):
+        if due or (not self._record.fitted and loop.fits()):
             self._record(self._evaluate, epoch, self._settled_state())
 
     def _evaluate(self, recorder: Recorder, epoch: int, state: State) -> None:
@@ -186,8 +201,3 @@ class Trainer:
 
     def _set_status(self, status: str, **info: Any) -> None:
         self._record(lambda recorder: recorder.writer.set_status(status, **info))
-
-    def _record(self, action: Callable[..., object], *arguments: Any) -> None:
-        with devices.together():
-            if self._recorder:
-                action(self._recorder, *arguments)

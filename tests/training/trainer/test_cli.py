@@ -101,7 +101,6 @@ def test_the_docs_list_every_field_with_its_default():
         ("train --config.epochs=1.5", "config.epochs=1.5"),
         ("train --config.label_noise=1.5", "from 0 to 1"),
         ("train --config.optimizer=adamw", "sgd or adam"),
-        ("train --config.optimizer=adam --config.momentum=0.9", "momentum applies"),
         ("train --config.model=3", "model must be"),
         ("train --config=cifar", "cifar10, digits"),
         ("train --epochs=3", "--config.epochs"),

@@ -7,7 +7,9 @@ import socket
 import time
 
 import filelock
+import jax
 import numpy as np
+import optax
 import pytest
 from training.trainer.support import (
     SMALL,
@@ -53,6 +55,17 @@ def test_more_epochs_extend_a_finished_run(tmp_path, unbroken):
     assert train_and_evaluate(SMALL, tmp_path).config["epochs"] == 3
     assert_same_logs(tmp_path, unbroken.path)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["12"]
+
+
+@on_cpu
+def test_your_own_optimizer_resumes_with_its_random_key(tmp_path):
+    noisy = optax.chain(optax.add_noise(0.01, 0.5, key=jax.random.key(0)), optax.adam(0.01))
+    train_and_evaluate(SMALL, tmp_path / "whole", optimizer=noisy)
+    for epochs in (1, 3):
+        train_and_evaluate(SMALL | {"epochs": epochs}, tmp_path / "parts", optimizer=noisy)
+    assert_same_logs(tmp_path / "parts", tmp_path / "whole")
+    with pytest.raises(ValueError, match=r"optimizer: .* another state"):
+        train_and_evaluate(SMALL, tmp_path / "parts", optimizer=optax.chain(optax.adam(0.01)))
 
 
 def test_a_finished_run_is_left_as_it_is(finished):

@@ -2,6 +2,7 @@ import csv
 import signal
 
 import jax
+import optax
 import pytest
 from training.trainer.support import SMALL, assert_close_runs
 
@@ -117,6 +118,11 @@ def test_ctrl_c_saves_every_run_and_a_rerun_finishes(tmp_path, unbroken, monkeyp
 def test_a_value_with_a_path_stays_inside_the_folder(tmp_path):
     done = sweep(SMALL, tmp_path / "sweep", {"data_dir": ["../up", "/"]})
     assert [run.path.parent for run in done] == [tmp_path / "sweep"] * 2
+
+
+def test_a_field_that_your_optimizer_replaces_cannot_be_swept(tmp_path):
+    with pytest.raises(ValueError, match="learning_rate would change nothing"):
+        sweep(SMALL, tmp_path, {"learning_rate": [0.1, 1]}, optimizer=optax.sgd(1))
 
 
 @pytest.mark.parametrize(
