@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from lipmargin import intervals, scaling, streaming
+from lipmargin import intervals, logs, streaming
 from lipmargin.bounds import covering, earlier, selection, theorem
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.measurement import Measurement, measure_network
@@ -29,7 +29,7 @@ def _paper_bound(
     network: Network, found: Measurement, margins: np.ndarray, log_rms: float, delta: float
 ) -> selection.Bound | None:
     gains, layers = found.totals.gains, found.layers.values()
-    if not network.is_chain or gains.largest_constant > scaling.LOG_ZERO / 2 or len(margins) < 2:
+    if not network.is_chain or not logs.is_zero(gains.largest_constant) or len(margins) < 2:
         return None
     chain = theorem.Chain(
         spectral=np.array([layer.spectral.upper for layer in layers]),

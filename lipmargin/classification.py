@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from lipmargin.logs import namespace
+
 MARGIN_LIPSCHITZ = math.sqrt(2)
 """The margin's Lipschitz constant as a function of the logits, in l2."""
 
@@ -71,15 +73,15 @@ def normalized_margins(
 
     On deep networks they can underflow float32: `Report.normalized_margins` is float64.
     """
-    return margins * jnp.exp(-log_normalizer(log_complexity, n, data_norm))
+    return jnp.exp(-log_normalizer(log_complexity, n, data_norm)) * margins
 
 
 def certified_radii(margins: ArrayLike, log_lipschitz: ArrayLike) -> np.ndarray | jax.Array:
     """The l2 distance from each input within which its prediction stays right; 0 if it is wrong.
 
-    NumPy margins give float64 radii, and JAX margins stay in JAX.
+    NumPy arguments give float64 radii, and JAX arguments stay in JAX.
     """
-    xp = jnp if isinstance(margins, jax.Array) or isinstance(log_lipschitz, jax.core.Tracer) else np
+    xp = namespace(margins, log_lipschitz)
     margins, log_lipschitz = (xp.asarray(x, dtype=float) for x in (margins, log_lipschitz))
     with np.errstate(all="ignore"):
         radii = margins * xp.exp(-log_lipschitz) / MARGIN_LIPSCHITZ
@@ -88,6 +90,6 @@ def certified_radii(margins: ArrayLike, log_lipschitz: ArrayLike) -> np.ndarray 
 
 def certified_accuracy(radii: ArrayLike, radius: ArrayLike) -> np.ndarray | jax.Array:
     """The share of examples certified beyond each `radius`. At radius 0 it is the accuracy."""
-    xp = jnp if isinstance(radii, jax.Array) or isinstance(radius, jax.core.Tracer) else np
+    xp = namespace(radii, radius)
     ordered = xp.sort(xp.nan_to_num(xp.ravel(xp.asarray(radii)), nan=0, posinf=np.inf))
     return 1 - xp.searchsorted(ordered, xp.asarray(radius), side="right") / ordered.size

@@ -18,6 +18,9 @@ from jax import lax
 from lipmargin import lanczos, scaling
 
 SMALLEST_DELTA = 1e-7
+_PRIVATE_SEED = 0x6C69706D
+_LARGEST_DIRECT = 32
+_SQUARINGS = 22
 _MAX_STEPS = 4096
 _FINE, _COARSE = 1024, 256  # How many candidates for the squared norm are tested at once.
 _FINE_PER_TOLERANCE = 32
@@ -67,14 +70,15 @@ def check_tolerances(rtol: float, delta: float) -> None:
         raise ValueError(f"delta must be in [{SMALLEST_DELTA}, 1) for float32, but is {delta}.")
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def gaussians(key: jax.Array | None, size: int, stream: int = 0) -> jax.Array:
+def gaussians(key: jax.Array | None, size: int, stream: int = 0) -> np.ndarray | jax.Array:
     """The two random vectors that `interval` needs, for operators up to this size.
 
     They are independent of anything else drawn from `key`, such as the weights themselves.
     """
-    key = jax.random.key(0x51A7E3C9) if key is None else key
-    return jax.random.normal(jax.random.fold_in(key, 0x6C69706D + stream), (2, size), jnp.float32)
+    shape = 2, 1 << (size - 1).bit_length()  # Few sizes, so few compilations.
+    if key is None:
+        return np.random.default_rng(_PRIVATE_SEED + stream).standard_normal(shape, np.float32)
+    return jax.random.normal(jax.random.fold_in(key, _PRIVATE_SEED + stream), shape, jnp.float32)
 
 
 def _balancing_scales(product: Callable, probe: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -86,12 +90,26 @@ def _balancing_scales(product: Callable, probe: jax.Array) -> tuple[jax.Array, j
         peak = jnp.max(jnp.abs(image))
         usable = (peak > 2.0**-40) & (peak < 2.0**40) | (before != 1)
         retry = jnp.where(peak < 1, jnp.float32(2.0**64), jnp.float32(2.0**-64))
-        return jnp.where(usable, before, retry), scaling.unit_scale(image)
+        after = jnp.clip(scaling.unit_scale(image), 2.0**-60, 2.0**60)
+        return jnp.where(usable, before, retry), after
 
     return lax.fori_loop(0, 2, attempt, (jnp.float32(1), jnp.float32(1)))
 
 
-def _squared_norm(
+def _by_squaring(gram: Callable, size: int) -> jax.Array:
+    """The top eigenvalue of a small `gram`, to rounding, from the norms of its powers."""
+
+    def square(power: jax.Array, exponent: Any) -> tuple[jax.Array, jax.Array]:
+        power, norm = scaling.normalize(power)
+        return jnp.dot(power, power, precision="highest"), norm**exponent
+
+    exponents = 0.5 ** np.arange(_SQUARINGS, dtype=np.float32)
+    return jnp.prod(
+        lax.scan(square, jax.vmap(gram)(jnp.eye(size, dtype=jnp.float32)), exponents)[1]
+    )
+
+
+def _by_lanczos(
     gram: Callable, randomness: jax.Array, tolerance: float, delta: float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Both ends for the top eigenvalue of `gram`, to a ratio `1 + tolerance`, and the steps."""
@@ -100,7 +118,8 @@ def _squared_norm(
     max_steps = min(math.ceil(math.log(2 * threshold) / math.sqrt(tolerance)) + 8, _MAX_STEPS)
     spacing = tolerance / _FINE_PER_TOLERANCE
     fine = spacing * np.arange(_FINE)
-    grid = np.float32(1 + np.concatenate([fine, np.geomspace(spacing * _FINE, 1e12, _COARSE)]))
+    coarse = np.geomspace(spacing * _FINE, 1e12, _COARSE)
+    grid = np.concatenate([1 + fine, 1 + coarse], dtype=np.float32)
     start, _ = scaling.normalize(randomness[0])
     nudge, _ = scaling.normalize(randomness[1])
 
@@ -158,7 +177,8 @@ def interval(
     first, second = (functools.partial(f, fixed) for f in (operator.apply, operator.adjoint))
     if operator.shape[1] < operator.shape[0]:
         first, second = second, first
-    randomness = randomness[:, : min(operator.shape)]
+    size = min(operator.shape)
+    randomness = randomness[:, :size]
     before, after = _balancing_scales(first, randomness[0])
 
     def gram(x: jax.Array) -> jax.Array:
@@ -166,7 +186,11 @@ def interval(
 
     slack = scaling.rounding_allowance(operator.terms)
     narrowing = max(rtol - 2.01 * slack * (1 + rtol), min(rtol, slack) / 4, 2e-6)
-    lower, upper, steps = _squared_norm(gram, randomness, (1 + narrowing) ** 2 - 1, delta)
+    if size <= _LARGEST_DIRECT:
+        lower = upper = _by_squaring(gram, size)
+        steps: int | jax.Array = size
+    else:
+        lower, upper, steps = _by_lanczos(gram, randomness, (1 + narrowing) ** 2 - 1, delta)
     ends = Interval(
         jnp.sqrt(lower) / (1 + slack) / after / before,
         jnp.sqrt(upper) * (1 + slack) / after / before,

@@ -60,6 +60,7 @@ def bidiagonalize(
     v, _ = scaling.normalize(vector + _NOISE * noise(vector.size))
     image = operator.apply(weights, v)
     scale = scaling.unit_scale(image)
+    v += jnp.zeros_like(scale)  # Under shard_map, it now differs between devices as the weights do.
 
     def step(carry: tuple, _: None) -> tuple[tuple, tuple]:
         residual, v = carry
@@ -90,8 +91,9 @@ def ritz(bidiagonal: Bidiagonal) -> tuple[jax.Array, jax.Array]:
 
 
 def combine(coordinates: jax.Array, basis: jax.Array) -> jax.Array:
-    """The vector with these coordinates in V."""
-    return jnp.sum(coordinates[:, None] * basis, axis=0)
+    """The vector with these coordinates in V, pointing the start's way so that runs agree."""
+    vector = jnp.sum(coordinates[:, None] * basis, axis=0)
+    return jnp.where(jnp.sum(vector * basis[0]) < 0, -vector, vector)
 
 
 def top_vector(operator: Operator, weights: Any, products: int | jax.Array) -> jax.Array:
@@ -99,7 +101,7 @@ def top_vector(operator: Operator, weights: Any, products: int | jax.Array) -> j
 
     def restart(_: int, vector: jax.Array) -> jax.Array:
         bidiagonal, basis = bidiagonalize(operator, weights, vector, _RESTART_STEPS, unroll=False)
-        return combine(ritz(bidiagonal)[1], basis)
+        return scaling.normalize(combine(ritz(bidiagonal)[1], basis))[0]
 
     start = operator.adjoint(weights, jnp.zeros(operator.shape[1], jnp.float32))
     return lax.fori_loop(0, products // _RESTART_STEPS + 1, restart, start)

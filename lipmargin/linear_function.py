@@ -36,7 +36,7 @@ def _bind_precisely(op: Op, *arrays: Any) -> Sequence[jax.Array]:
     )
     precise = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": None}
     if op.name == "conv_general_dilated":
-        return _convolve(op, *inputs, **precise)
+        return _convolve(op, inputs[0], inputs[1], **precise)
     if op.name == "dot_general":
         return op.bind(*inputs, **precise)
     if op.name == "convert_element_type" and floating:

@@ -185,6 +185,7 @@ def monitor(
     if not (0 < delta < 1 and steps >= 1 and (gamma is None or gamma > 0)):
         raise ValueError(f"Needs 0 < delta < 1, steps >= 1, gamma > 0: {delta}, {steps}, {gamma}.")
     example = model.batch_like(example)
+    n = None if n is None else n * 1.0  # As an integer, it could overflow int32.
 
     def init(params: Any, reference: Any = None) -> MonitorState:
         network, weights = read_network(apply_fn, params, example)
@@ -206,7 +207,7 @@ def monitor(
                 margins, real = (_from_all_devices(x, axis_name) for x in (margins, real))
             row |= _margin_row(margins, real != 0, gamma)
         if found.obstacle is None:
-            row |= _joint_row(network, found.totals, row, *sizes, delta)
+            row |= _joint_row(network, found.totals, row, n, data_norm, delta)
         return state, jax.tree.map(lambda x: x.astype(jnp.float32), row)
 
     def update(
@@ -217,7 +218,6 @@ def monitor(
         arrays, skeleton = model.split(params)
         return step(skeleton, arrays, state, (logits, labels, mask))
 
-    sizes = jax.tree.map(lambda x: x * 1.0, (n, data_norm))
     return Monitor(init, update)
 
 

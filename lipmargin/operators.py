@@ -119,7 +119,7 @@ class Linear:
         kernel = kernel.reshape(-1, self.inputs, self.groups, self.units // self.groups)
         x = x.reshape(-1, len(kernel), self.groups, self.inputs)
         if self.inputs == 1:
-            return sum(x[:, tap] * kernel[tap, 0] for tap in range(len(kernel))).ravel()  # type: ignore[union-attr]
+            return jnp.sum(x * kernel[None, :, 0], axis=1).ravel()
         return jnp.einsum("ptgi,tigo->pgo", x, kernel, precision=_HIGHEST).ravel()
 
     def adjoint(self, kernel: jax.Array, y: jax.Array) -> jax.Array:
@@ -178,9 +178,10 @@ class Diagonal(Linear):
 
 
 def real_float32(weights: ArrayLike) -> jax.Array:
+    weights = jnp.asarray(weights)
     if jnp.iscomplexobj(weights):
         raise ValueError("Complex weights are not supported: pass [[re, im], [-im, re]] instead.")
-    return jnp.asarray(weights).astype(jnp.float32)
+    return weights.astype(jnp.float32)
 
 
 def dense(matrix: jax.Array) -> Linear:
@@ -190,7 +191,7 @@ def dense(matrix: jax.Array) -> Linear:
             f"Expected a matrix with entries, but got shape {matrix.shape}. A convolution's norms "
             "depend on its input too: use measure, or give spectral_norm a function and an example."
         )
-    return Linear(*matrix.shape)
+    return Linear(matrix.shape[0], matrix.shape[1])
 
 
 @jax.jit
@@ -204,8 +205,9 @@ def group_norm(kernel: ArrayLike, reference: ArrayLike | None = None) -> jax.Arr
     """
     kernel = real_float32(kernel)
     if reference is not None:
-        if jnp.shape(reference) != kernel.shape:
-            raise ValueError(f"The reference has shape {jnp.shape(reference)}, not {kernel.shape}.")
-        kernel -= real_float32(reference)
+        reference = real_float32(reference)
+        if reference.shape != kernel.shape:
+            raise ValueError(f"The reference has shape {reference.shape}, not {kernel.shape}.")
+        kernel -= reference
     scale = scaling.unit_scale(kernel)
     return dense(kernel).group_norm(kernel * scale) / scale

@@ -45,6 +45,14 @@ class Value(NamedTuple):
         return self.id
 
 
+def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Under `shard_map`, a primitive's operands must differ between the same devices."""
+    own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*own) - axes) for axes in own]
+    pairs = zip(arrays, missing, strict=True)
+    return [jax.lax.pcast(array, axes, to="varying") if axes else array for array, axes in pairs]
+
+
 @dataclasses.dataclass(frozen=True)
 class Op:
     primitive: core.Primitive
@@ -75,7 +83,7 @@ class Op:
         )
 
     def bind(self, *arrays: Any, **overrides: Any) -> Sequence[jax.Array]:
-        outputs = self.primitive.bind(*arrays, **dict(self.settings, **overrides))
+        outputs = self.primitive.bind(*_varying_alike(arrays), **dict(self.settings, **overrides))
         return outputs if self.primitive.multiple_results else [outputs]
 
 
@@ -119,7 +127,9 @@ class Program:
 class Evaluation:
     """A program's values, computed from the given ones when they are first asked for."""
 
-    def __init__(self, program: Program, given: Mapping[Value, Any], bind: Callable = Op.bind):
+    def __init__(
+        self, program: Program, given: Mapping[Value, Any], bind: Callable = Op.bind
+    ) -> None:
         self._producer, self._arrays, self._bind = program.producer, dict(given), bind
 
     def __getitem__(self, wanted: Value) -> jax.Array:

@@ -115,7 +115,7 @@ class Report:
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Report":
         try:
-            with np.lib.npyio.NpzFile(path) as file:
+            with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 version, stored = int(file["report_version"]), dict(file)
         except (KeyError, zipfile.BadZipFile) as error:
             raise ValueError(f"{path} is not a whole lipmargin report: {error}") from error

@@ -4,9 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-LOG_ZERO = -1e30
-"""Stands for ln 0. Unlike minus infinity, it keeps sums and gradients free of NaN."""
-
 
 def unit_scale(x: jax.Array) -> jax.Array:
     """The power of two that brings the largest entry of a float32 array to about 1."""
@@ -19,11 +16,6 @@ def unit_scale(x: jax.Array) -> jax.Array:
 def sqrt(squares: jax.Array) -> jax.Array:
     """A square root whose gradient at zero is zero."""
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-
-
-def log(x: jax.Array) -> jax.Array:
-    """A logarithm that is `LOG_ZERO`, with gradient zero, at zero."""
-    return jnp.where(x == 0, LOG_ZERO, jnp.log(jnp.where(x == 0, 1, x)))
 
 
 def norm(x: jax.Array) -> jax.Array:

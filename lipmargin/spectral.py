@@ -110,5 +110,5 @@ def power_iteration(
     if vector.size not in operator.shape:
         raise ValueError(f"A vector of size {vector.size} does not fit shape {operator.shape}.")
     transposed = vector.size != operator.shape[0]
-    estimate, vector = _power_steps(operator, weights, vector, steps, transposed)
-    return _if_linear(operator, weights, estimate), vector
+    estimate, direction = _power_steps(operator, weights, vector, steps, transposed)
+    return _if_linear(operator, weights, estimate), direction

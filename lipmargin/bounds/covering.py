@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lipmargin.bounds.logs import log_norm, namespace
+from lipmargin.logs import log_norm, namespace
 
 
 def log_maurey_size(log_radius: Any, atoms: Any) -> Any:
@@ -81,7 +81,7 @@ def network_covering(
     eps: float,
     rho: ArrayLike = 1,
 ) -> float:
-    """The paper's `ln N <= ||X||^2 ln(2 W^2) R_A^2 / eps^2`, for a chain with these positive norms."""
+    """The paper's `ln N <= ||X||^2 ln(2 W^2) R_A^2 / eps^2`, for a chain of nonzero layers."""
     log_gains = np.log(np.multiply(spectral, rho))
     before = np.cumsum(log_gains) - log_gains
     after = log_gains.sum() - before - np.log(spectral)

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from lipmargin.bounds.logs import namespace
+from lipmargin.logs import namespace
 
 
 class Terms(NamedTuple):
@@ -37,6 +37,8 @@ def error_terms(ramp_loss: Any, log_rademacher: Any, log_n: Any, log_inverse_del
 
 
 def rademacher_lower_bound(spectral_product: float, data_norm: float, n: int) -> float:
-    """For ReLU networks with one output, two hidden units or more a layer, and spectral norms
-    whose product is at most `spectral_product`. They hold each linear function of half that norm."""
+    """For ReLU networks with one output, and spectral norms whose product is at most this.
+
+    With two units or more in each hidden layer, they hold each linear function of half that norm.
+    """
     return spectral_product * data_norm / (2 * math.sqrt(2) * n)

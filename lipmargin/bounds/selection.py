@@ -92,5 +92,11 @@ def at_best_gamma(terms: Callable[..., Terms], margins: np.ndarray, shares: dict
     needed = _log_samples_needed(lambda log_n: terms(losses, log_gammas, log_n).value, gammas.size)
     needed[losses >= 1] = np.inf
     best = np.argmin(now.value if now.value.min() < 1 else needed)
-    numbers = (gammas, losses, now.log_complexity, now.confidence, needed)
-    return Bound(*(float(array[best]) for array in numbers), shares=shares)  # type: ignore[misc,arg-type]
+    return Bound(
+        gamma=float(gammas[best]),
+        ramp_loss=float(losses[best]),
+        log_complexity_term=float(now.log_complexity[best]),
+        confidence_term=float(now.confidence[best]),
+        log_samples_needed=float(needed[best]),
+        shares=shares,
+    )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lipmargin.bounds import covering, rademacher
-from lipmargin.bounds.logs import log_norm, namespace
+from lipmargin.logs import log_norm, namespace
 from lipmargin.bounds.rademacher import Terms
 from lipmargin.classification import MARGIN_LIPSCHITZ
 from lipmargin.network.graph import Network

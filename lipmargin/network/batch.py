@@ -120,7 +120,7 @@ def _agreed(places: Iterable[_Place | None]) -> _Place | None:
 def check_examples_are_separate(model: Model) -> None:
     """Raises if an example's logits can depend on other examples, or on its place in the batch."""
     places = {model.input: _Place(0, 1)}
-    declared = {value: part for part in model.program.declared for value in part.outputs}
+    declared = {value: part.inputs for part in model.program.declared for value in part.outputs}
     for op in model.program.ops:
         operands = [(i, places[value]) for i, value in enumerate(op.inputs) if value in places]
         try:
@@ -133,8 +133,9 @@ def check_examples_are_separate(model: Model) -> None:
         for output in op.outputs:
             if place is not None:
                 places[output] = place
-            elif output in declared and output.shape[:1] == (model.batch_size,):
-                if any(places.get(value) == (0, 1) for value in declared[output].inputs):
-                    places[output] = _Place(0, 1)
+            elif output.shape[:1] == (model.batch_size,) and any(
+                places.get(value) == (0, 1) for value in declared.get(output, ())
+            ):
+                places[output] = _Place(0, 1)
     if places.get(model.output, (0, 1)) != (0, 1):
         raise ValueError("The model mixes the examples of a batch: its first axis is not theirs.")

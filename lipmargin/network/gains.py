@@ -15,7 +15,7 @@ from jax import lax
 from lipmargin import scaling
 from lipmargin.network.graph import Network
 from lipmargin.network.model import Weights
-from lipmargin.scaling import LOG_ZERO
+from lipmargin.logs import LOG_ZERO, log
 
 MAX_NODES = 8192
 _MOST_UNROLLED = 12
@@ -68,10 +68,10 @@ class _Table:
             raise ValueError(f"The model has over {MAX_NODES} layers, constants and joins.")
 
     def propagate(self, own: jax.Array, constants: jax.Array) -> jax.Array:
-        """Entry (i, j) is the gain from node j to node i. The last column is the constants' norm."""
+        """Entry (i, j) is the gain from node j to node i. The last column is for the constants."""
         count = len(self.rows) + 1
         edges = np.array([row[:2] for row in self.rows])
-        powers = np.float32([row[2] for row in self.rows])
+        powers = np.array([row[2] for row in self.rows], np.float32)
         columns = np.arange(count + 1, dtype=np.int32)
 
         def visit(table: jax.Array, row: tuple) -> tuple[jax.Array, None]:
@@ -104,14 +104,14 @@ def gains(network: Network, weights: Weights, spectral_norms: jax.Array) -> Gain
     norms = jnp.array([bias.norm(values, weights) for _, bias in biases], jnp.float32)
     norms *= 1 + scaling.rounding_allowance(max((bias.entries for _, bias in biases), default=0))
     found = table.propagate(
-        per_node([*layers, *factors], scaling.log(own)),
-        scaling.log(per_node([output for output, _ in biases], norms)),
+        per_node([*layers, *factors], log(own)),
+        log(per_node([output for output, _ in biases], norms)),
     )
 
     last = table.edges[network.model.output]
     to_logits = found[last.node] + last.log_gain
     sources, log_gains = zip(*(table.rows[node[output] - 1][0] for output in layers), strict=True)
-    into_layers = found[np.array(sources)] + np.float32(log_gains)[:, None]
+    into_layers = found[np.array(sources)] + np.array(log_gains, np.float32)[:, None]
     trained = np.array([i for i, (_, bias) in enumerate(biases) if bias.entries], np.int32)
     bias_nodes = np.array([node[output] for output, _ in biases], np.int32)
     return Gains(
@@ -119,9 +119,9 @@ def gains(network: Network, weights: Weights, spectral_norms: jax.Array) -> Gain
         before=into_layers[:, 0],
         offset=into_layers[:, -1],
         after=to_logits[np.array([node[output] for output in layers])],
-        biases=(scaling.log(norms) + to_logits[bias_nodes])[trained],
-        largest_constant=scaling.log(jnp.max(norms, initial=0)),
-        fixed=scaling.log(own[len(layers) :]).sum()
+        biases=(log(norms) + to_logits[bias_nodes])[trained],
+        largest_constant=log(jnp.max(norms, initial=0)),
+        fixed=log(own[len(layers) :]).sum()
         + last.log_gain
         + sum(row[0].log_gain for row in table.rows),
     )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import intervals, scaling
+from lipmargin import intervals, logs, scaling
 from lipmargin.intervals import Interval
 from lipmargin.network.gains import Gains, gains
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
@@ -70,19 +69,18 @@ def over_stack(function: Callable, *stacks: Any) -> Any:
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacks)))
 
 
-def _distances(operator: Linear, kernel: jax.Array, reference: jax.Array | None) -> tuple:
-    kernel = kernel if reference is None else kernel - reference
+def _distances(operator: Linear, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     scale = scaling.unit_scale(kernel)
     return operator.group_norm(kernel * scale) / scale, operator.atom_norm(kernel * scale) / scale
 
 
 def _exposed(log: jax.Array) -> jax.Array:
-    return jnp.where(log < scaling.LOG_ZERO / 2, -jnp.inf, log)
+    return jnp.where(logs.is_zero(log), -jnp.inf, log)
 
 
 def log_spectral_complexity(before: jax.Array, groups: jax.Array, after: jax.Array) -> jax.Array:
     """ln R_A = ln (sum_i (u_i b_i d_i)^(2/3))^(3/2), from the logarithms of u, b and d."""
-    return 1.5 * jax.nn.logsumexp((before + groups + after) / 1.5)
+    return logs.log_norm(before + groups + after, 2 / 3)
 
 
 def summarize(
@@ -93,8 +91,9 @@ def summarize(
     spectral: list[Interval],
 ) -> tuple[list[LayerNorms], Totals | None]:
     """Completes the stacks' spectral norms, be they intervals or estimates."""
-    stacks = zip(network.stacks, kernels, references or [None] * len(kernels), strict=True)
-    distances = [over_stack(functools.partial(_distances, op), *arrays) for op, *arrays in stacks]
+    moved = kernels if references is None else map(jnp.subtract, kernels, references)
+    stacks = zip(network.stacks, moved, strict=True)
+    distances = [over_stack(functools.partial(_distances, op), stack) for op, stack in stacks]
     (lower, upper), (groups, atoms) = network.in_layer_order(
         [*zip(spectral, distances, strict=True)]
     )
@@ -102,12 +101,12 @@ def summarize(
     if network.obstacle:
         return layers, None
     found = gains(network, weights, upper)
-    complexity = log_spectral_complexity(found.before, scaling.log(groups), found.after)
+    complexity = log_spectral_complexity(found.before, logs.log(groups), found.after)
     terms = [
         sum(layer.operator.kernel_shape[-2:]) + layer.operator.terms for layer in network.layers
     ]
-    atoms *= np.float32([1 + scaling.rounding_allowance(count) for count in terms])
-    return layers, Totals(_exposed(found.total), _exposed(complexity), found, scaling.log(atoms))
+    atoms *= np.array([1 + scaling.rounding_allowance(count) for count in terms], np.float32)
+    return layers, Totals(_exposed(found.total), _exposed(complexity), found, logs.log(atoms))
 
 
 def assemble(network: Network, layers: list[LayerNorms], totals: Totals | None) -> Measurement:
@@ -141,7 +140,7 @@ def measure_network(
     intervals.check_tolerances(rtol, delta)
     kernels, reference = _kernels(network, weights), read_reference(reference, weights)
     references = reference and _kernels(network, reference, is_reference=True)
-    drawn = randomness(2 ** math.ceil(math.log2(max(min(op.shape) for op in network.stacks))))
+    drawn = jax.device_put(randomness(max(min(operator.shape) for operator in network.stacks)))
     spectral = [
         _intervals(operator, stack, drawn, rtol, delta)
         for operator, stack in zip(network.stacks, kernels, strict=True)

@@ -18,7 +18,6 @@ ELEMENTWISE = frozenset(
     expm1 floor ge gt integer_pow le log log1p logistic lt max min mul ne neg not or pow
     reduce_precision round rsqrt select_n sign sin sqrt square stop_gradient sub tanh""".split()  # noqa: SIM905
 )
-_WEIGHT_NAMES = ("kernel", "weight", "w", "value", "raw_value")
 
 
 class Skeleton(NamedTuple):
@@ -54,8 +53,10 @@ def replicated(x: Any) -> Any:
 
 
 def _layer_name(path: Sequence[Any]) -> str:
-    parts = jax.tree_util.keystr(tuple(path), simple=True, separator="\0").split("\0")
-    while len(parts) > 1 and parts[-1] in _WEIGHT_NAMES:
+    parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):  # The array in an NNX variable.
+        parts.pop()
+    if len(parts) > 1 and parts[-1] in ("kernel", "weight", "w"):
         parts.pop()
     return "/".join(parts[len(parts) > 1 and parts[0] == "params" :]) or "params"
 

@@ -11,7 +11,7 @@ from lipmargin.program import Op, Value
 
 
 class View(NamedTuple):
-    """A value as picks from `source`: along its axis `axes[i]`, those at `picks[i]` (-1 for zero)."""
+    """A value as the entries of `source` at `picks[i]` along `axes[i]`, with -1 for a zero."""
 
     source: Value
     axes: tuple[int, ...]
@@ -98,6 +98,7 @@ def _through(model: Model, op: Op, axes: tuple[int, ...]) -> View | None:
         inner = view(model, operand, axes)
         picks = (_rearranged(op, *pair) for pair in zip(axes, inner.picks, strict=True))
         return inner._replace(picks=tuple(picks))
+    moved: tuple[int, ...] | None
     if op.name == "transpose":
         moved = tuple(op["permutation"][axis] for axis in axes)
     elif op.name == "convert_element_type":

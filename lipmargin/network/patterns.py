@@ -86,7 +86,7 @@ class Finder:
         return None
 
     def _unify(self, pattern: Program, wanted: Value, value: Value, bound: dict) -> Iterator[dict]:
-        """Each way to extend `bound`, from the pattern's arguments to values, so that they match."""
+        """Each way to extend `bound`, which maps the pattern's arguments, so that both match."""
         program = self._model.program
         wanted, value = _uncast(pattern, wanted), _uncast(program, value)
         if wanted in pattern.inputs:

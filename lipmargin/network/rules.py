@@ -34,10 +34,9 @@ def _pooling(op: Op, summed: bool) -> Rule:
     norm is at most the largest row sum of A A^T."""
     squared_gain = 1
     for a, size in enumerate(op.inputs[0].shape):
-        window = (
-            op[name][a] for name in ("window_dimensions", "window_strides", "window_dilation")
-        )
-        reads = Axis(size, *window, padding=(*op["padding"][a], op["base_dilation"][a] - 1)).reads()
+        taps, stride = op["window_dimensions"][a], op["window_strides"][a]
+        padding = (*op["padding"][a], op["base_dilation"][a] - 1)
+        reads = Axis(size, taps, stride, op["window_dilation"][a], padding).reads()
         windows = np.append(np.bincount(reads[reads >= 0], minlength=size), 0)
         squared_gain *= windows[reads].sum(axis=1).max() if summed else windows.max()
     return Rule(math.sqrt(squared_gain))

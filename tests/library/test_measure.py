@@ -1,0 +1,123 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracles import Compilations, complexity, group, holds, mlp, mlp_kernels, normal, spectral
+
+import lipmargin
+
+X = np.ones((1, 4), np.float32)
+EYE = np.eye(4, dtype=np.float32)
+
+
+def test_a_chain_has_the_papers_complexity():
+    kernels, references = mlp_kernels(50, 40, 40, 40, 3), mlp_kernels(50, 40, 40, 40, 3, seed=9)
+    found = lipmargin.measure(mlp, kernels, np.ones((1, 50), "f"), reference=references)
+    assert list(found.layers) == ["0", "1", "2", "3"]
+    for norms, kernel in zip(found.layers.values(), kernels, strict=True):
+        assert holds(norms.spectral, spectral(kernel))
+    assert 0 <= found.log_lipschitz - np.log([*map(spectral, kernels)]).sum() <= 4e-3
+    assert 0 <= found.log_complexity - np.log(complexity(kernels, references)) <= 3e-3
+
+
+def test_depth_does_not_overflow():
+    found = lipmargin.measure(mlp, [10 * EYE] * 50, X)
+    assert found.log_lipschitz == pytest.approx(115.129, abs=2e-3)
+    assert found.log_complexity == pytest.approx(115.129 + np.log(4 * 50**1.5), abs=2e-3)
+
+
+def test_gains_through_a_concatenation():
+    def model(w, x):
+        h = x @ w[0]
+        return jnp.concatenate([h @ w[1], h @ w[2]], axis=1)
+
+    found = lipmargin.measure(model, [2 * EYE, 3 * EYE, 4 * EYE], X)
+    assert np.exp(found.log_lipschitz) == pytest.approx(10, rel=1e-4)
+    terms = np.array([1 * 8 * 5, 2 * 12 * 1, 2 * 16 * 1])  # Gain before, (2,1) norm, gain after.
+    assert np.exp(found.log_complexity) == pytest.approx(np.sum(terms ** (2 / 3)) ** 1.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scanned_layers_equal_a_loop(reverse):
+    kernels = normal(0, 3, 4, 4)
+
+    def scanned(kernels, x):
+        block = jax.checkpoint(lambda h, w: (h + jnp.tanh(h @ w), h))
+        last, earlier = jax.lax.scan(block, x, kernels, reverse=reverse)
+        return last + earlier.max(axis=0)
+
+    found = lipmargin.measure(jax.jit(scanned), kernels, X)
+    norms = [spectral(kernel) for kernel in kernels[:: -1 if reverse else 1]]
+    assert list(found.layers) == ["params", "params#2", "params#3"]
+    assert all(map(holds, (layer.spectral for layer in found.layers.values()), norms))
+    gains = np.cumprod(np.add([0, *norms], 1))
+    expected = gains[-1] + np.linalg.norm(gains[:-1])
+    assert np.exp(found.log_lipschitz) == pytest.approx(expected, rel=1e-4)
+
+
+def test_zero_and_nan_weights():
+    zero = lipmargin.measure(mlp, [EYE, 0 * EYE], X)
+    assert zero.log_lipschitz == zero.log_complexity == -np.inf
+    assert zero.layers["1"] == ((0, 0), 0)
+    assert np.isnan(lipmargin.measure(mlp, [np.nan * EYE, 0 * EYE], X).log_lipschitz)
+
+
+def test_under_jit_vmap_and_grad():
+    def log_complexity(kernels):
+        return lipmargin.measure(mlp, kernels, X, reference=[EYE, EYE]).log_complexity
+
+    def oracle(kernels):
+        s = jnp.array([jnp.linalg.norm(k, 2) for k in kernels])
+        b = jnp.array([jnp.linalg.norm(k - EYE, axis=0).sum() for k in kernels])
+        return jnp.log(s.prod() * jnp.sum((b / s) ** (2 / 3)) ** 1.5)
+
+    stacked = [np.stack([normal(i, 4, 4), EYE, 0 * EYE]) for i in range(2)]
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(log_complexity)))(stacked)
+    value, gradient = jax.jit(jax.value_and_grad(oracle))([stack[0] for stack in stacked])
+    assert values[0] == pytest.approx(float(value), abs=1e-4)
+    np.testing.assert_allclose(np.array(gradients)[:, 0], gradient, atol=1e-3)
+    assert np.isfinite(gradients).all()
+
+
+def test_new_weights_compile_nothing_and_are_never_stale():
+    closed_over = [normal(0, 4, 4)]
+
+    def model(_, x):
+        return x @ closed_over[0]
+
+    lipmargin.measure(model, None, X)
+    closed_over[0] = normal(1, 4, 4)
+    with Compilations() as compiled:
+        (norms,) = lipmargin.measure(model, None, X).layers.values()
+    assert compiled.count == 0
+    assert norms.group == pytest.approx(group(closed_over[0]))
+
+
+def test_with_64_bit_types():
+    kernels = [np.float64(kernel) for kernel in mlp_kernels(40, 40, 2)]
+    with jax.enable_x64():
+        report = lipmargin.analyze(mlp, kernels, np.ones((3, 40)), np.zeros(3, int))
+        init, update = lipmargin.monitor(mlp, np.ones((1, 40)), n=3, data_norm=1.0)
+        _, row = update(init(kernels), kernels, np.eye(2), np.zeros(2, int))
+    for found in (report.log_complexity, float(row["log_complexity_estimate"])):
+        assert found == pytest.approx(np.log(complexity(kernels)), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "model, message",
+    [
+        (lambda w, x: (x @ w)[:, 0], r"shape \(n, classes\)"),
+        (lambda w, x: (x @ w, w), r"shape \(n, classes\)"),
+        (lambda w, x: jnp.tanh(x), "no layers"),
+        (lambda w, x: x @ (1j * w), "no layers"),
+        (lambda w, x: jax.lax.scan(lambda h, _: (h @ w, None), x, length=10**7)[0], "operations"),
+    ],
+)
+def test_refusals(model, message):
+    with pytest.raises(ValueError, match=message):
+        lipmargin.measure(model, EYE, X)
+
+
+def test_a_reference_of_another_shape_is_refused():
+    with pytest.raises(ValueError, match="same structure and shapes"):
+        lipmargin.measure(mlp, [EYE], X, reference=[EYE[:2]])
