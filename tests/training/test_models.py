@@ -41,9 +41,10 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
 
 
-def stock_conv_pool(x, kernel):
-    layer = nn.Conv(kernel.shape[-1], kernel.shape[:2], use_bias=False)
-    return nn.max_pool(layer.apply({"params": {"kernel": kernel}}, x), (2, 2), (2, 2))
+def stock_conv_pool(x, kernel, bias):
+    layer = nn.Conv(kernel.shape[-1], kernel.shape[:2], use_bias=bias is not None)
+    y = layer.apply({"params": {"kernel": kernel, "bias": bias}}, x)
+    return nn.max_pool(nn.relu(y), (2, 2), (2, 2))
 
 
 def value_and_gradients(function):
@@ -66,15 +67,21 @@ def value_and_gradients(function):
         ((2, 7, 9, 8), 5),
     ],
 )
-def test_fast_path_and_both_gradients_match_stock_layers(shape, size):
+def test_fast_path_and_its_gradients_match_stock_layers(shape, size):
     x, kernel = normal(*shape), normal(size, size, shape[-1], 5)
-    fast, stock = (value_and_gradients(f)(x, kernel) for f in (fast_conv_pool, stock_conv_pool))
+    bias = 5 * normal(5) - 5 if len(x) > 1 else None
+    fast, stock = (
+        value_and_gradients(f)(x, kernel, bias) for f in (fast_conv_pool, stock_conv_pool)
+    )
     assert_close(fast, stock)
 
 
 def test_a_tied_window_passes_its_gradient_on_once():
     x, kernel = np.ones((1, 12, 12, 1), np.float32), np.ones((5, 5, 1, 2), np.float32)
-    fast, stock = (value_and_gradients(f)(x, kernel) for f in (fast_conv_pool, stock_conv_pool))
+    bias = None
+    fast, stock = (
+        value_and_gradients(f)(x, kernel, bias) for f in (fast_conv_pool, stock_conv_pool)
+    )
     assert_close(fast, stock)
 
 
@@ -83,8 +90,7 @@ def test_alexnet_is_the_network_of_stock_layers(train):
     def stock(variables, x):
         layers = variables["params"]
         for name in "conv1", "conv2":
-            x = nn.relu(nn.Conv(8, (5, 5)).apply({"params": layers[name]}, x))
-            x = nn.max_pool(x, (2, 2), (2, 2))
+            x = stock_conv_pool(x, **layers[name])
         x = x.reshape(len(x), -1)
         for name in "dense1", "dense2":
             x = nn.relu(x @ layers[name]["kernel"] + layers[name]["bias"][None])

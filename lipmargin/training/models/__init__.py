@@ -6,7 +6,7 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from lipmargin.training.models.conv_pool import conv, fast_conv_pool, max_pool
+from lipmargin.training.models.conv_pool import conv_pool, fast_conv_pool
 
 
 class Classifier(nn.Module):
@@ -37,7 +37,7 @@ class MLP(Classifier):
 
 
 class ConvPool(nn.Module):
-    """A 5x5 convolution and 2x2 max pooling, with the parameters of `nn.Conv`."""
+    """A 5x5 convolution, 2x2 max pooling and a ReLU, with the parameters of `nn.Conv`."""
 
     features: int
     use_bias: bool
@@ -46,12 +46,9 @@ class ConvPool(nn.Module):
     def __call__(self, x: Array, train: bool) -> Array:
         shape = (5, 5, x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        x = x.astype(kernel.dtype)
+        bias = self.param("bias", nn.initializers.zeros, shape[-1:]) if self.use_bias else None
         # Inference keeps to plain operations, since the library reads the model from them.
-        y = fast_conv_pool(x, kernel) if train else conv(x, kernel)
-        if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,))[None, None, None]
-        return y if train else max_pool(y)
+        return (fast_conv_pool if train else conv_pool)(x.astype(kernel.dtype), kernel, bias)
 
 
 class AlexNet(Classifier):
@@ -64,8 +61,7 @@ class AlexNet(Classifier):
     def __call__(self, x: Array, train: bool = False) -> Array:
         _require_images(x, f"an alexnet of depth {self.depth}", side=2**self.depth)
         for i in range(1, self.depth + 1):
-            # The ReLU commutes with pooling, after which it has a quarter of the work.
-            x = nn.relu(ConvPool(self.width, self.use_bias, name=f"conv{i}")(x, train))
+            x = ConvPool(self.width, self.use_bias, name=f"conv{i}")(x, train)
         return self.head(x, (384, 192), train)
 
 

@@ -1,4 +1,4 @@
-"""A SAME convolution followed by 2x2 max pooling, with a fast training path for CPUs.
+"""A SAME convolution, a bias, 2x2 max pooling and a ReLU, with a fast training path for CPUs.
 
 XLA's CPU convolutions run at half the speed of its matrix products, and its gradient of pooling
 is slower still. So on a CPU both passes of `fast_conv_pool` are written as matrix products, in
@@ -9,6 +9,7 @@ Inside those loops the spatial axes come first, (height, width, batch, channels)
 is never the axis looped over, so that a sharded batch stays sharded.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,47 +17,53 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-Residuals = tuple[Array, Array, Array]
+Residuals = tuple[Array, Array, Array | None, Array]
+Gradients = tuple[Array, Array, Array | None]
+
+_CORNERS = np.arange(4, dtype=np.int8)
+_INACTIVE = 4  # In place of a winning corner, where the ReLU passes no gradient.
 
 
-def conv(x: Array, kernel: Array) -> Array:
-    """The SAME convolution of NHWC images with an HWIO kernel."""
+def _conv(x: Array, kernel: Array) -> Array:
     return lax.conv_general_dilated(
         x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
 
 
-def max_pool(x: Array) -> Array:
-    """The maximum of each 2x2 window. An odd last row or column is dropped."""
-    n, h, w, c = x.shape
-    return x[:, : h - h % 2, : w - w % 2].reshape(n, h // 2, 2, w // 2, 2, c).max((2, 4))
+def conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
+    """The definition, for NHWC images and an HWIO kernel. An odd last row or column is dropped."""
+    y = _biased(_conv(x, kernel), bias)
+    n, h, w, c = y.shape
+    windows = y[:, : h - h % 2, : w - w % 2].reshape(n, h // 2, 2, w // 2, 2, c)
+    return jax.nn.relu(windows.max((2, 4)))  # After pooling, the ReLU has a quarter of the work.
 
 
-def conv_pool(x: Array, kernel: Array) -> Array:
-    """The definition, which the fast paths compute up to rounding."""
-    return max_pool(conv(x, kernel))
-
-
-def fast_conv_pool(x: Array, kernel: Array) -> Array:
+def fast_conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
     """`conv_pool` for a square kernel of odd size, for use under reverse-mode differentiation."""
     _, h, w, channels = x.shape
     few_channels = channels < 8
-    # A transform costs more per pixel as images grow, and saves nothing on the smallest.
-    if h % 2 or w % 2 or not (few_channels or 6 <= max(h, w) <= 64):
-        return conv_pool(x, kernel)
+    # A transform costs more per pixel as images grow.
+    if h % 2 or w % 2 or not (few_channels or max(h, w) <= 64):
+        return conv_pool(x, kernel, bias)
     on_cpu = _by_patches if few_channels else _by_frequencies
-    return lax.platform_dependent(x, kernel, cpu=on_cpu, default=conv_pool)
+    return lax.platform_dependent(x, kernel, bias, cpu=on_cpu, default=conv_pool)
 
 
-def _largest(corners: list[Array]) -> tuple[Array, Array]:
-    """The maximum over a window's four corners, and the first corner that attains it."""
+def _biased(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim)
+
+
+def _pool(corners: list[Array], bias: Array | None) -> tuple[Array, Array]:
+    """The block's output from each window's four corners, and the first corner that attains it."""
     a, b, c, d = corners
     top = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
     winner = jnp.where(a == top, 0, jnp.where(b == top, 1, jnp.where(c == top, 2, 3)))
-    return top, winner.astype(jnp.int8)
+    top = _biased(top, bias)
+    return jnp.maximum(top, 0), jnp.where(top > 0, winner, _INACTIVE).astype(jnp.int8)
 
 
-_CORNERS = np.arange(4, dtype=np.int8)
+def _bias_gradient(grad: Array, winner: Array, bias: Array | None) -> Array | None:
+    return None if bias is None else grad.sum((0, 1, 2), where=winner != _INACTIVE)
 
 
 def _unpool(grad: Array, winner: Array) -> Array:
@@ -78,54 +85,52 @@ def _shifted_kernels(kernel: Array) -> Array:
     return jnp.stack(shifted, 3).reshape(-1, 4 * kernel.shape[-1])
 
 
-def _strips(x: Array, size: int) -> Array:
-    """For each image and column of windows, its strip of pixels: (batch, column, row, pixels)."""
+def _patches(x: Array, size: int) -> Callable[[Array], Array]:
+    """A function from a row of windows to its patches: (column, batch, patch)."""
     n, _, w, c = x.shape
-    pad = (size // 2, size // 2)
+    pad, pixels = (size // 2, size // 2), (size + 1) * c
     rows = jnp.pad(x, ((0, 0), pad, pad, (0, 0))).reshape(n, -1, (w + size - 1) * c)
 
     def strip(column: Array) -> Array:
-        return lax.dynamic_slice_in_dim(rows, 2 * column * c, (size + 1) * c, axis=2)
+        """The image's full height at one column of windows. Each patch is one slice of it."""
+        return lax.dynamic_slice_in_dim(rows, 2 * column * c, pixels, axis=2).reshape(n, -1)
 
-    return jax.vmap(strip, out_axes=1)(jnp.arange(w // 2))
-
-
-def _patches(strips: Array, row: Array, size: int) -> Array:
-    """The patches of one row of windows: (batch * column, patch)."""
-    n, columns, _, pixels = strips.shape
-    flat = strips.reshape(n * columns, -1)
-    return lax.dynamic_slice_in_dim(flat, 2 * row * pixels, (size + 1) * pixels, axis=1)
+    strips = jax.vmap(strip)(jnp.arange(w // 2))
+    return lambda row: lax.dynamic_slice_in_dim(strips, 2 * row * pixels, (size + 1) * pixels, 2)
 
 
-def _patches_forward(x: Array, kernel: Array) -> tuple[Array, Residuals]:
+def _patches_forward(x: Array, kernel: Array, bias: Array | None) -> tuple[Array, Residuals]:
     n, h, w, _ = x.shape
-    strips, matrix = _strips(x, len(kernel)), _shifted_kernels(kernel)
+    patches, matrix = _patches(x, len(kernel)), _shifted_kernels(kernel)
 
     def pooled_row(row: Array) -> tuple[Array, Array]:
-        y = (_patches(strips, row, len(kernel)) @ matrix).reshape(n, w // 2, 4, -1)
-        return _largest([y[:, :, corner] for corner in range(4)])
+        y = (patches(row) @ matrix).reshape(w // 2, n, 4, -1)
+        return _pool([y[:, :, corner] for corner in range(4)], bias)
 
     pooled, winner = lax.map(pooled_row, jnp.arange(h // 2))
-    return pooled.swapaxes(0, 1), (x, kernel, winner)
+    return pooled.transpose(2, 0, 1, 3), (x, kernel, bias, winner)
 
 
-def _patches_backward(residuals: Residuals, grad: Array) -> tuple[Array, Array]:
-    x, kernel, winner = residuals
-    strips, grad = _strips(x, len(kernel)), grad.swapaxes(0, 1)
+def _rows(x: Array) -> Array:
+    """From (column, batch, ...) to a matrix. With the batch leading, its rows can be sharded."""
+    return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], -1)
+
+
+def _patches_backward(residuals: Residuals, grad: Array) -> Gradients:
+    x, kernel, bias, winner = residuals
+    patches, grad = _patches(x, len(kernel)), grad.transpose(1, 2, 0, 3)
 
     def add_row(row: Array, total: Array) -> Array:
-        patches = _patches(strips, row, len(kernel))
         won = winner[row][:, :, None] == _CORNERS.reshape(1, 1, 4, 1)
-        return total + patches.T @ jnp.where(won, grad[row][:, :, None], 0).reshape(
-            len(patches), -1
-        )
+        corners = jnp.where(won, grad[row][:, :, None], 0)
+        return total + _rows(patches(row)).T @ _rows(corners)
 
     total = lax.fori_loop(0, len(grad), add_row, jnp.zeros_like(_shifted_kernels(kernel)))
     (d_kernel,) = jax.linear_transpose(_shifted_kernels, kernel)(total)
     # Training never asks for the gradient of the images, so this is compiled away.
-    unpooled = _unpool(grad.swapaxes(1, 2), winner.swapaxes(1, 2)).transpose(2, 0, 1, 3)
-    (d_x,) = jax.linear_transpose(lambda x: conv(x, kernel), x)(unpooled)
-    return d_x, d_kernel
+    unpooled = _unpool(grad, winner).transpose(2, 0, 1, 3)
+    (d_x,) = jax.linear_transpose(lambda x: _conv(x, kernel), x)(unpooled)
+    return d_x, d_kernel, _bias_gradient(grad, winner, bias)
 
 
 _by_patches = jax.custom_vjp(conv_pool)
@@ -189,7 +194,7 @@ def _transforms(h: int, w: int, size: int) -> tuple[_Transform, _Transform, _Tra
     )
 
 
-def _frequencies_forward(x: Array, kernel: Array) -> tuple[Array, Residuals]:
+def _frequencies_forward(x: Array, kernel: Array, bias: Array | None) -> tuple[Array, Residuals]:
     t_x, t_kernel, t_y = _transforms(x.shape[1], x.shape[2], len(kernel))
     x = x.transpose(1, 2, 0, 3)
 
@@ -197,24 +202,27 @@ def _frequencies_forward(x: Array, kernel: Array) -> tuple[Array, Residuals]:
         return t_y.reduce(t_x.expand(parts[0]) @ t_kernel.expand(parts[1]))
 
     y = t_y.merge(lax.map(multiply, (t_x.split(x), t_kernel.split(kernel))))
-    pooled, winner = _largest([y[i::2, j::2] for i in (0, 1) for j in (0, 1)])
-    return pooled.transpose(2, 0, 1, 3), (x, kernel, winner)
+    pooled, winner = _pool([y[i::2, j::2] for i in (0, 1) for j in (0, 1)], bias)
+    return pooled.transpose(2, 0, 1, 3), (x, kernel, bias, winner)
 
 
-def _frequencies_backward(residuals: Residuals, grad: Array) -> tuple[Array, Array]:
-    x, kernel, winner = residuals
+def _frequencies_backward(residuals: Residuals, grad: Array) -> Gradients:
+    x, kernel, bias, winner = residuals
     t_x, t_kernel, t_y = _transforms(x.shape[0], x.shape[1], len(kernel))
-    grad = _unpool(grad.transpose(1, 2, 0, 3), winner)
+    grad = grad.transpose(1, 2, 0, 3)
+    grads, d_bias = t_y.split(_unpool(grad, winner)), _bias_gradient(grad, winner, bias)
 
-    def multiply(parts: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        x, kernel, grad = t_x.expand(parts[0]), t_kernel.expand(parts[1]), t_y.expand(parts[2])
-        return (
-            t_x.reduce(jnp.einsum("fno,fco->fnc", grad, kernel)),
-            t_kernel.reduce(jnp.einsum("fnc,fno->fco", x, grad)),
-        )
+    def step(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        # Each part of x gives way to its gradient: past 32 MB, scratch memory is paged in anew at
+        # every training step. A part is read one turn early, or XLA would copy them all.
+        xs, part = carry
+        x, kernel, grad = t_x.expand(part), t_kernel.expand(kernels[i]), t_y.expand(grads[i])
+        xs = xs.at[i].set(t_x.reduce(jnp.einsum("fno,fco->fnc", grad, kernel)))
+        return (xs, xs[(i + 1) % len(xs)]), t_kernel.reduce(jnp.einsum("fnc,fno->fco", x, grad))
 
-    d_x, d_kernel = lax.map(multiply, (t_x.split(x), t_kernel.split(kernel), t_y.split(grad)))
-    return t_x.merge(d_x).transpose(2, 0, 1, 3), t_kernel.merge(d_kernel)
+    xs, kernels = t_x.split(x), t_kernel.split(kernel)
+    (d_x, _), d_kernel = lax.scan(step, (xs, xs[0]), jnp.arange(len(xs)))
+    return t_x.merge(d_x).transpose(2, 0, 1, 3), t_kernel.merge(d_kernel), d_bias
 
 
 _by_frequencies = jax.custom_vjp(conv_pool)
