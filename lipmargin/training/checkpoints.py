@@ -4,6 +4,8 @@ A checkpoint is a folder named for its step. Orbax gives it that name once it is
 then is the one before it removed.
 """
 
+import errno
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ import numpy as np
 from lipmargin.training.classifier import Variables
 from lipmargin.training.step import State
 
+_METADATA_BYTES = 2**18
+
 
 def save(run: Path, state: State, log_lengths: list[int]) -> None:
     """Saves a state of host arrays."""
@@ -21,6 +25,9 @@ def save(run: Path, state: State, log_lengths: list[int]) -> None:
     path = folder / str(state.step)
     rest = jax.tree.leaves(state._replace(variables={}))
     tree = {"variables": state.variables, "rest": rest, "log_lengths": np.array(log_lengths)}
+    # Running out of room inside Orbax is safe too, but prints pages of tracebacks.
+    if shutil.disk_usage(run).free < _METADATA_BYTES + sum(x.nbytes for x in jax.tree.leaves(tree)):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     try:
         _checkpointer().save(path, tree)
     except ValueError as error:  # How TensorStore, under Orbax, reports a failed write.

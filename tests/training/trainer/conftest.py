@@ -7,11 +7,16 @@ from lipmargin.training import train_and_evaluate
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _quick_compilation():
-    """These runs are so small that compiling them is nearly all of their time."""
-    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+def _settings():
+    """Compiling is nearly all of these runs' time, and TF32 would blur their comparisons."""
+    on_cpu = jax.default_backend() == "cpu"
+    name, value = (
+        ("disable_most_optimizations", True) if on_cpu else ("default_matmul_precision", "highest")
+    )
+    usual = jax.config.values[f"jax_{name}"]
+    jax.config.update(f"jax_{name}", value)
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    jax.config.update(f"jax_{name}", usual)
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +33,7 @@ def drawing():
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, _quick_compilation):
+def unbroken(tmp_path_factory, _settings):
     """The small run, trained in one go. Tests must not change its folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(figures, "save_run_figure", lambda *_: None)

@@ -18,10 +18,8 @@ SMALL = {"train_size": 100, "batch_size": 30, "width": 16, "epochs": 3, "learnin
 SMALL |= {"momentum": 0.9, "depth": 1, "eval_every": 1}
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="exact on a CPU only")
-# What two runs may differ by when their sums are taken in another order, or in TF32.
-CLOSE = (
-    {"rtol": 2e-4, "atol": 2e-5} if jax.default_backend() == "cpu" else {"rtol": 0.05, "atol": 0.05}
-)
+# What two runs may differ by when their sums are taken in another order.
+CLOSE = {"rtol": 2e-4 if jax.default_backend() == "cpu" else 2e-3, "atol": 2e-5}
 
 
 def read_rows(path):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import pytest
 from training.trainer.support import ROOT, flags
 
@@ -52,7 +53,8 @@ def test_a_config_file_brings_its_own_model(tmp_path):
     assert "only" in layer
 
 
-def test_the_demo_tells_true_from_random_labels(tmp_path):
+def test_the_demo_tells_true_from_random_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr("lipmargin.training.sweeps._devices", lambda: jax.devices()[:1])
     assert main(["sweep", "--config=digits_demo", f"--workdir={tmp_path}"]) == 0
     true, random = (load_run(tmp_path / f"label_noise={noise}") for noise in (0.0, 1.0))
     assert true.evaluation()["train_error"] == random.evaluation()["train_error"] == 0

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import time
+from types import SimpleNamespace
 
 import filelock
 import jax
@@ -113,7 +114,8 @@ def test_a_full_disk_in_a_log_leaves_the_checkpoint_usable(tmp_path, unbroken, m
 
 
 @on_cpu
-def test_a_failed_checkpoint_leaves_the_one_before(tmp_path, unbroken, monkeypatch):
+@pytest.mark.parametrize("foreseen", [True, False])
+def test_a_failed_checkpoint_leaves_the_one_before(tmp_path, unbroken, monkeypatch, foreseen):
     save, usual = checkpoints.save, resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def save_without_room(*arguments):
@@ -125,7 +127,10 @@ def test_a_failed_checkpoint_leaves_the_one_before(tmp_path, unbroken, monkeypat
 
     train_and_evaluate(SMALL | {"epochs": 1}, tmp_path)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="last checkpoint"):
-        patch.setattr(checkpoints, "save", save_without_room)
+        if foreseen:
+            patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+        else:
+            patch.setattr(checkpoints, "save", save_without_room)
         train_and_evaluate(SMALL, tmp_path)
     assert checkpoints.latest(tmp_path).name == "4"
     train_and_evaluate(SMALL, tmp_path)

@@ -195,6 +195,7 @@ def test_an_unpenalised_step_holds_no_gradient_of_the_norms():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_step_lowers_for_accelerators_with_its_norms_at_highest_precision(platform):
+    @jax.default_matmul_precision("default")
     def products(job):
         arguments = *step_arguments(job), np.int32(1)
         text = jax.export.export(job.step.advance_by, platforms=[platform])(
