@@ -68,6 +68,14 @@ def each(series: Labelled[T], ordered: bool = False) -> Iterator[tuple[str, Any,
             yield label, color, item
 
 
+def each_with_size(series: Labelled[Any], ordered: bool = False) -> list[tuple[str, Any, Any]]:
+    """Like `each`, for reports or runs. If their n differs, the labels give it."""
+    items = list(each(series, ordered))
+    if len({item.n for *_, item in items}) < 2:
+        return items
+    return [(f"{label} (n = {item.n:,})", color, item) for label, color, item in items]
+
+
 def draw(ax: Axes, x: Any, y: Any, label: str, listed: bool = True, **style: Any) -> None:
     """One line, whose numbers go into the CSV. A `listed` one is also in the legend."""
     (line,) = ax.plot(x, y, gid=_IN_LEGEND if listed else _IN_TABLE, **style)
@@ -110,7 +118,7 @@ def use_log_scale(ax: Axes, which: str) -> None:
     if decades < 0.8:
         axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     else:
-        multiples = (1, 3) if decades < 2.4 else (1,)
+        multiples = (1, 2, 5) if decades < 1.5 else (1, 3) if decades < 2.6 else (1,)
         axis.set_major_locator(ticker.LogLocator(subs=multiples, numticks=7))
     use_plain_ticks(axis)
 

@@ -28,19 +28,14 @@ def plot_margins(
         cumulative: the share of examples up to each margin, in place of a density.
         ordered: the labels are levels of one quantity, such as epochs; colour them in sequence.
     """
-    series = list(canvas.each(reports, ordered))
-    sizes = {report.n for *_, report in series}
+    series = canvas.each_with_size(reports, ordered)
     samples = [
-        Sample(
-            label if len(sizes) == 1 else f"{label} (n = {report.n:,})",
-            report.normalized_margins if normalized else report.margins,
-            color,
-        )
+        Sample(label, report.normalized_margins if normalized else report.margins, color)
         for label, color, report in series
     ]
     plot_samples(ax, samples, "normalized margin" if normalized else "margin", cumulative)
     if normalized:
-        canvas.note_sizes(ax, sizes)
+        canvas.note_sizes(ax, (report.n for *_, report in series))
 
 
 def plot_certified_accuracy(ax: Axes, reports: Labelled[Report], *, ordered: bool = False) -> None:
@@ -48,7 +43,7 @@ def plot_certified_accuracy(ax: Axes, reports: Labelled[Report], *, ordered: boo
 
     It is that of the test sets if every report has one, and otherwise that of the training sets.
     """
-    series = list(canvas.each(reports, ordered))
+    series = canvas.each_with_size(reports, ordered)
     on_test = all(report.test_margins is not None for *_, report in series)
     for label, color, report in series:
         radii = np.asarray(report.test_certified_radii if on_test else report.certified_radii)

@@ -23,7 +23,7 @@ def plot_training(ax: Axes, runs: Labelled[Run], measure: str, *, ordered: bool 
     Args:
         measure: "excess_risk", "lipschitz", "complexity", or a column of `eval.jsonl`.
     """
-    series = list(canvas.each(runs, ordered))
+    series = canvas.each_with_size(runs, ordered)
     for label, color, run in series:
         _draw_measure(ax, run, measure, label, color=color)
         if (epoch := run.first_fit_epoch) is not None:
@@ -41,7 +41,7 @@ def plot_training(ax: Axes, runs: Labelled[Run], measure: str, *, ordered: bool 
 def plot_errors(ax: Axes, runs: Labelled[Run], *, ordered: bool = False) -> None:
     """The training error of each run, and its test error dashed."""
     plot_training(ax, runs, "train_error", ordered=ordered)
-    for label, color, run in canvas.each(runs, ordered):
+    for label, color, run in canvas.each_with_size(runs, ordered):
         _draw_measure(ax, run, "test_error", f"{label}: test", listed=False, color=color, **_DASHED)
     canvas.explain(ax, "test error", **_DASHED)
     canvas.finish(ax, "epoch", "error")
@@ -72,7 +72,7 @@ def plot_steps(ax: Axes, run: Run, columns: Mapping[str, str], y_label: str) -> 
     sizes = np.diff(starts, append=steps)
     for label, color, column in canvas.colored(columns):
         means = np.add.reduceat(run.metrics[column], starts, dtype=float) / sizes
-        listed = 1 < len(columns) <= len(canvas.COLORS)
+        listed = label != y_label and len(columns) <= len(canvas.COLORS)
         canvas.draw(ax, starts + (sizes - 1) / 2, means, label, listed=listed, color=color)
     ax.locator_params("x", nbins=5)
     canvas.finish(ax, "step", y_label)

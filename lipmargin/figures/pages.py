@@ -37,8 +37,11 @@ def plot(paths: Iterable[PathLike], out_dir: PathLike, cumulative: bool = False)
     if not evaluated and not reports:
         raise ValueError("there is nothing to plot: each run diverged or has no evaluation yet")
     groups = naming.grouped(evaluated, fields)
+    if not fields:  # Only their folders tell the runs apart.
+        groups = {
+            name: [run] for name, run in _by_short_path({r.path: r for r in evaluated}).items()
+        }
     if len(runs) == 1 and evaluated:
-        groups = {runs[0].path.name: runs}
         _run_page(out / "run", runs[0], cumulative)
     varied = [field for field in fields if field not in naming.SEEDS]
     combinations = math.prod(len({run.config.get(field) for run in runs}) for field in varied)
@@ -78,6 +81,8 @@ def _run_page(path: Path, run: Run, cumulative: bool) -> None:
             name.removeprefix(prefix): name for name in run.metrics if name.startswith(prefix)
         }
         of_runs.plot_steps(norms, run, layers, "spectral norm (estimate)")
+        if norms.get_legend() is None:
+            canvas.note(norms, "one line a layer, from dark to light")
         of_reports.plot_margins(margins, across_epochs(run), cumulative=cumulative, ordered=True)
 
 
@@ -166,7 +171,7 @@ def _some(groups: Mapping[str, T], most: int = MAX_SETTINGS) -> dict[str, T]:
 
 
 def _load(paths: Iterable[PathLike]) -> tuple[list[Run], dict[str, Report]]:
-    """Each run once, and each report under its path from the folder that they all share."""
+    """The runs, those inside sweeps included, and the reports by name. Each comes once."""
     folders, files = [], []
     for path in dict.fromkeys(Path(path).expanduser().resolve() for path in paths):
         if path.is_file():
@@ -176,6 +181,11 @@ def _load(paths: Iterable[PathLike]) -> tuple[list[Run], dict[str, Report]]:
         else:
             cause = "holds no run" if path.exists() else "does not exist"
             raise FileNotFoundError(f"{path} {cause}; give runs, sweeps or saved reports")
-    shared = os.path.commonpath([file.parent for file in files]) if files else ""
-    reports = {str(f.relative_to(shared)).removesuffix(".npz"): Report.load(f) for f in files}
+    reports = _by_short_path({file: Report.load(file) for file in files})
     return [load_run(folder) for folder in dict.fromkeys(folders)], reports
+
+
+def _by_short_path(items: Mapping[Path, T]) -> dict[str, T]:
+    """Under their paths from the folder that they all share."""
+    shared = os.path.commonpath([path.parent for path in items]) if items else ""
+    return {str(path.relative_to(shared)).removesuffix(".npz"): v for path, v in items.items()}

@@ -169,6 +169,13 @@ CLAIMS = [
 ]
 
 
+CLAIM_COLUMNS = "Claim, Figure, Criterion, Measured, Verdict"
+RUN_COLUMNS = (
+    "Setting, n, Epochs, First fit, Training error, Test error, Lipschitz bound, Median margin,"
+    " Median normalized margin"
+)
+
+
 def judge(claim: Claim, study: Study) -> list[str]:
     """A row of the table of claims."""
     row = [claim.text, claim.figure, claim.criterion.text]
@@ -218,12 +225,5 @@ def tables(study: Study, smaller: Study | None) -> str:
     if smaller is not None:
         claims = [row for row in claims if row[-1] != "not run"]
         claims.append(judge_growth_with_n(smaller, study))
-    return (
-        markdown("Claim, Figure, Criterion, Measured, Verdict", claims)
-        + "\n"
-        + markdown(
-            "Setting, n, Epochs, First fit, Training error, Test error, Lipschitz bound, Median margin,"
-            " Median normalized margin",
-            [describe(name, runs) for name, runs in study.items()],
-        )
-    )
+    runs = [describe(name, seeds) for name, seeds in study.items()]
+    return "\n".join([markdown(CLAIM_COLUMNS, claims), markdown(RUN_COLUMNS, runs)])

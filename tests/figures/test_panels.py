@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from lipmargin import figures
+from lipmargin.figures.of_sweeps import rank_correlation
+
+NORMAL = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)  # A sample without noise.
+
+
+def curve(ax, label):
+    (line,) = (line for line in ax.lines if line.get_label() == label)
+    return line.get_xydata().T
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+@pytest.mark.parametrize("lipschitz", [1.0, 1e60])
+def test_a_density_is_that_of_the_normalized_margins(lipschitz, ax, make_report):
+    figures.plot_margins(ax, {"a": make_report(2 + 3 * NORMAL, lipschitz)})
+    x, y = curve(ax, "a")
+    scale = 10 * lipschitz
+    np.testing.assert_allclose(y / scale, stats.norm.pdf(x * scale, 2, 3), atol=0.002)
+
+
+def test_smoothing_invents_no_errors(ax, make_report):
+    figures.plot_margins(ax, {"a": make_report(np.abs(NORMAL))}, normalized=False)
+    x, y = curve(ax, "a")
+    assert x.min() > 0
+    np.testing.assert_allclose(y, stats.halfnorm.pdf(x), atol=0.01)
+
+
+def test_far_apart_samples_get_a_log_axis_and_keep_their_mass(ax, make_report):
+    reports = {"all": make_report(np.exp(NORMAL)), "half": make_report(NORMAL, lipschitz=1e9)}
+    figures.plot_margins(ax, reports)
+    assert ax.get_xscale() == "log"
+    assert "positive" in ax.get_xlabel()
+    for label, mass in ("all", 1), ("half", 0.5):
+        x, y = curve(ax, label)
+        assert np.trapezoid(y, np.log10(x)) == pytest.approx(mass, abs=0.01)
+
+
+def test_the_cumulative_distribution_is_exact(ax, make_report):
+    figures.plot_margins(ax, {"a": make_report([-1, 2, 2, 5])}, normalized=False, cumulative=True)
+    assert dict(curve(ax, "a").T) == {-1: 0.25, 2: 0.75, 5: 1}
+
+
+@pytest.mark.parametrize("cumulative", [False, True])
+@pytest.mark.parametrize("margins", [[3], [2, 2], [0, 0], [np.nan], [1, np.inf], [0] * 9 + [1]])
+def test_degenerate_margins_are_drawn(margins, cumulative, ax, make_report):
+    figures.plot_margins(ax, {"a": make_report(margins)}, cumulative=cumulative)
+    ax.figure.draw_without_rendering()
+    points = ax.lines[0].get_xydata()
+    assert np.isfinite(points).all()
+    assert bool(len(points)) == np.isfinite(margins).any()
+
+
+def test_different_sizes_are_pointed_out(ax, make_report):
+    figures.plot_margins(ax, {"a": make_report(NORMAL[:50]), "b": make_report(NORMAL[:2000])})
+    assert legend(ax) == ["a (n = 50)", "b (n = 2,000)"]
+    assert "n differs" in ax.get_title("right")
+
+
+def test_labels_stay_text_and_seeds_share_one(ax, make_report):
+    labels = ["_first", r"$\nonsense$"]
+    figures.plot_margins(ax, {label: [make_report(NORMAL)] * 2 for label in labels})
+    ax.figure.draw_without_rendering()
+    assert legend(ax) == labels
+    assert ax.lines[0].get_color() == ax.lines[1].get_color() != ax.lines[2].get_color()
+
+
+def test_certified_accuracy_is_of_the_test_set_if_there_is_one(ax, make_report):
+    report = make_report([1, 2, 3, 4], lipschitz=2.0, test_margins=np.array([-1.0, 1, 4, 4]))
+    figures.plot_certified_accuracy(ax, {"a": report})
+    radius, accuracy = curve(ax, "a")[:, :-1]
+    np.testing.assert_array_equal(accuracy, np.where(radius < 1 / (2 * 2**0.5), 0.75, 0.5))
+    assert "test" in ax.get_ylabel()
+    figures.plot_certified_accuracy(ax, {"b": make_report([1, 2], test_margins=None)})
+    assert curve(ax, "b")[1, 0] == 1
+    assert "training" in ax.get_ylabel()
+
+
+def test_earlier_bounds_against_depth(ax, make_report):
+    def report(depth, **terms):
+        logs = {work: np.log(term) for work, term in terms.items()}
+        return make_report([1], layers=dict.fromkeys(range(depth)), earlier_bounds=logs)
+
+    figures.plot_earlier_bounds(ax, [report(5, old=1e9, new=100), report(2, new=10)])
+    np.testing.assert_allclose(curve(ax, "new"), [[2, 5], [1, 2]])
+    np.testing.assert_allclose(curve(ax, "old"), [[5], [9]])
+
+
+def test_a_cross_marks_the_first_fit(ax, make_run, tmp_path):
+    runs = {"a": make_run(tmp_path / "a", fit=3, lipschitz=2), "b": make_run(tmp_path / "b", None)}
+    figures.plot_training(ax, runs, "lipschitz")
+    np.testing.assert_allclose(curve(ax, "a"), [[1, 2, 3, 4], [2, 4, 6, 8]])
+    np.testing.assert_allclose(curve(ax, "a: first fit"), [[3], [6]])
+    assert "b: first fit" not in [line.get_label() for line in ax.lines]
+    with pytest.raises(ValueError, match=r"no measure 'lipshitz'.*lipschitz"):
+        figures.plot_training(ax, runs, "lipshitz")
+
+
+def test_clean_and_corrupted_examples_are_told_apart(ax, make_run, tmp_path):
+    figures.plot_corrupted_margins(ax, {"": make_run(tmp_path, label_noise=0.5)}, cumulative=True)
+    assert curve(ax, "corrupted examples")[0, [0, -1]] == pytest.approx([1 / 40, 2 / 40])
+    assert curve(ax, "clean examples")[0, [0, -1]] == pytest.approx([2.02 / 40, 3 / 40])
+
+
+def test_a_sweep_shows_zero_the_spread_and_what_went_wrong(ax, make_run, tmp_path):
+    runs = [
+        make_run(tmp_path / f"{s}", seed=s, test_error=e) for s, e in enumerate([0.1, 0.2, 0.6])
+    ]
+    runs += [make_run(tmp_path / "unfitted", fit=None, l2=1e-5, test_error=0.5)]
+    runs += [make_run(tmp_path / "diverged", status="diverged", l2=0.1)]
+    figures.plot_sweep(ax, runs, "l2", "test_error")
+    np.testing.assert_allclose(curve(ax, "all runs"), [[0, 1e-5], [0.2, 0.5]])
+    np.testing.assert_allclose(curve(ax, "all runs: never fitted"), [[1e-5], [0.5]])
+    band = ax.collections[0].get_paths()[0].vertices
+    assert set(band[band[:, 0] == 0, 1]) == {0.1, 0.6}
+    assert legend(ax) == ["never fitted", "diverged"]
+    places = (ax.transData - ax.transAxes).transform([[x, 0] for x in (0, 1e-5, 0.1)])[:, 0]
+    assert 0 < places[0] < places[1] - 0.1 < places[2] < 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rank_correlation_is_spearmans(seed):
+    a, b = np.random.default_rng(seed).integers(5, size=(2, 12)).astype(float)
+    a[0] = np.nan
+    assert rank_correlation(a, b) == pytest.approx(stats.spearmanr(a[1:], b[1:]).statistic)
+    assert np.isnan(rank_correlation(a, 0 * b))
+
+
+def test_correlations_are_with_the_gap(ax, make_run, tmp_path):
+    runs = [make_run(tmp_path / f"{i}", lipschitz=i, test_error=i / 10) for i in (1, 2, 3)]
+    figures.plot_rank_correlations(ax, runs)
+    assert curve(ax, "Lipschitz bound")[0] == pytest.approx(1)
+    assert curve(ax, "median normalized margin")[0] == pytest.approx(-1)
+    assert np.isnan(curve(ax, "median margin")[0])

@@ -1,0 +1,78 @@
+import importlib
+from pathlib import Path
+
+import pytest
+
+import lipmargin.training
+
+
+@pytest.fixture
+def study(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    return importlib.import_module("study")
+
+
+@pytest.mark.parametrize("shards", [1, 5, 40])
+def test_shards_share_every_run_evenly(shards, study, monkeypatch, tmp_path):
+    from lipmargin.training.sweeps import _combinations
+
+    def record(config, folder, grid, shard):
+        assert (config.epochs, config.train_size) == (7, 50_000)
+        shares[-1] += [f"{folder}{run}" for run in _combinations(grid)[shard[0] :: shard[1]]]
+
+    monkeypatch.setattr(lipmargin.training, "sweep", record)
+    shares = []
+    for i in range(shards):
+        shares.append([])
+        flags = ["--preset=paper", f"--shard={i}/{shards}", "--config.epochs=7"]
+        study.main([f"--workdir={tmp_path}", *flags])
+    runs = [run for share in shares for run in share]
+    assert len(runs) == len(set(runs)) == 12 * 3
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_figures_and_verdicts_come_from_evaluations_alone(study, make_run, tmp_path):
+    for name, fields in {
+        "cpu/cifar10/true": {"lipschitz": 4},
+        "cpu/cifar10/random": {"lipschitz": 8, "label_noise": 1.0, "test_error": 0.9},
+        "cpu/mnist/true": {"lipschitz": 1},
+        "cpu/mnist/random": {"lipschitz": 8.8, "label_noise": 1.0},
+        "cpu/cifar100/true": {"lipschitz": 8, "fit": None},
+        "cpu/random_inputs/true": {"lipschitz": 4, "random_inputs": True},
+        "cpu/l2/strong": {"l2": 0.02},
+        "cpu/l2/stopped": {"l2": 1e-6, "status": "unfinished"},
+        "full/cifar10/true": {"lipschitz": 4},
+        "full/cifar10/random": {"lipschitz": 12, "label_noise": 1.0},
+    }.items():
+        for metrics in make_run(tmp_path / name, **fields).path.glob("metrics.*"):
+            metrics.unlink()
+
+    def verdicts(preset):
+        study.main([f"--workdir={tmp_path}", f"--preset={preset}", "--report"])
+        lines = (tmp_path / preset / "claims.md").read_text().split("\n\n")[0].splitlines()
+        return {cells[0]: cells[3:] for cells in (line[2:-2].split(" | ") for line in lines)}
+
+    assert verdicts("full")["The separation grows with n (beyond the poster)"] == ["1.5", "held"]
+    expected = {
+        "The network fits random labels": ["0", "held"],
+        "Normalized margins tell true from random labels": ["2", "held"],
+        "MNIST is easier than CIFAR-10": ["4", "held"],
+        "Random MNIST is as hard as random CIFAR-10": ["0.909", "held"],
+        "CIFAR-100 is as hard as random CIFAR-10": ["0.25", "undecided: a run never fitted"],
+        "Random inputs are harder than random labels": ["0.5", "failed"],
+        "The Lipschitz constant keeps growing": ["2", "held"],
+        "Lipschitz over margin does not": ["2", "failed"],
+        "The paper's l2 levels barely move them": ["", "not run"],
+    }
+    found = verdicts("cpu")
+    assert {claim: found[claim] for claim in expected} == expected
+    assert sorted(p.name[0] for p in tmp_path.glob("cpu/figures/*.png")) == list("12345678")
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [("--report", "no finished run"), ("--shard=3/3", "shard"), ("--config.l2=1", "sets l2")],
+)
+def test_mistakes_are_one_line(flag, cause, study, tmp_path):
+    with pytest.raises(SystemExit, match=cause):
+        study.main([f"--workdir={tmp_path}", flag])
