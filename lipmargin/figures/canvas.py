@@ -70,7 +70,7 @@ def each(series: Labelled[T], ordered: bool = False) -> Iterator[tuple[str, Any,
 
 def each_with_size(series: Labelled[Any], ordered: bool = False) -> list[tuple[str, Any, Any]]:
     """Like `each`, for reports or runs. If their n differs, the labels give it."""
-    items = list(each(series, ordered))
+    items: list[tuple[str, Any, Any]] = list(each(series, ordered))
     if len({item.n for *_, item in items}) < 2:
         return items
     return [(f"{label} (n = {item.n:,})", color, item) for label, color, item in items]

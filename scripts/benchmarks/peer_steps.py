@@ -72,7 +72,7 @@ def torch_step(width: int, batch_size: int) -> Callable[[], None]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # as JAX does
-    model = layers.Sequential(
+    model: Any = layers.Sequential(
         layers.Conv2d(3, width, 5, padding=2, bias=False),
         layers.ReLU(inplace=True),
         layers.MaxPool2d(2),
@@ -85,7 +85,8 @@ def torch_step(width: int, batch_size: int) -> Callable[[], None]:
         layers.Linear(384, 192, bias=False),
         layers.ReLU(inplace=True),
         layers.Linear(192, NUM_CLASSES, bias=False),
-    ).to(device, memory_format=torch.channels_last)
+    )
+    model = model.to(device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
     images, labels = (torch.from_numpy(array).to(device) for array in random_batch(batch_size))
     images = images.permute(0, 3, 1, 2)  # NHWC memory is what channels last means
