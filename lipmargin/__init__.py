@@ -8,12 +8,12 @@ from lipmargin.classification import (
     normalized_margins,
     ramp_loss,
 )
+from lipmargin.declarations import declare_lipschitz
 from lipmargin.intervals import Interval
 from lipmargin.monitoring import Monitor, MonitorState, complexity_penalty, monitor
 from lipmargin.network.graph import UnsupportedOperation
 from lipmargin.network.measurement import Measurement, measure
 from lipmargin.operators import group_norm
-from lipmargin.program import declare_lipschitz
 from lipmargin.report import Report
 from lipmargin.spectral import power_iteration, spectral_norm
 

@@ -10,8 +10,9 @@ from jax import lax
 
 from lipmargin import scaling
 
-_NOISE = 1e-3
-_SQUARINGS = 10
+_MOMENTUM = 0.9
+_NOISE = 1e-2
+_SQUARINGS = 12
 _RESTART_STEPS = 10
 
 
@@ -48,16 +49,21 @@ def noise(size: int) -> jax.Array:
     return (bits.astype(jnp.float32) * 2.0**-31 - 1) * (3 / size) ** 0.5
 
 
+def warm_start(latest: jax.Array, earlier: jax.Array) -> jax.Array:
+    """Where to go on from, given the top vectors at the last two training steps.
+
+    Going on in the direction of the last move follows a drift, and speeds up a change of lead. The
+    noise brings recovery from zeros, from NaN, and from being orthogonal to the new top vector.
+    """
+    ahead = latest + _MOMENTUM * (latest - earlier)
+    return jnp.where(jnp.isfinite(ahead), ahead, 0) + _NOISE * noise(ahead.size)
+
+
 def bidiagonalize(
     operator: Operator, weights: Any, vector: jax.Array, steps: int, *, unroll: bool = True
 ) -> tuple[Bidiagonal, jax.Array]:
-    """Golub-Kahan steps from a vector of length up to about 1, and their right basis V.
-
-    A little noise joins the start, so that it recovers from zeros, from NaN, and from having
-    become orthogonal to the top singular vector.
-    """
-    vector = jnp.where(jnp.isfinite(vector), vector, 0)
-    v, _ = scaling.normalize(vector + _NOISE * noise(vector.size))
+    """Golub-Kahan steps from a vector, and their right basis V."""
+    v, _ = scaling.normalize(vector)
     image = operator.apply(weights, v)
     scale = scaling.unit_scale(image)
     v += jnp.zeros_like(scale)  # Under shard_map, it now differs between devices as the weights do.
@@ -82,18 +88,19 @@ def ritz(bidiagonal: Bidiagonal) -> tuple[jax.Array, jax.Array]:
     matrix = alphas[:, None] * jnp.eye(k, k + 1, dtype=jnp.float32)
     matrix += betas[:, None] * jnp.eye(k, k + 1, 1, dtype=jnp.float32)
     power = jnp.sum(matrix[:, None] * matrix[None], axis=-1)
-    for _ in range(_SQUARINGS):
-        power, _ = scaling.normalize(power)
+    for done in range(_SQUARINGS):
+        power = power if done % 4 else scaling.normalize(power)[0]
         power = jnp.sum(power[:, None] * power[None], axis=-1)
-    left, _ = scaling.normalize(power.sum(axis=1))  # No entry is negative, so nothing cancels.
+    # Rounding can make V hold a second copy of the top vector. The first column leaves it out.
+    left, _ = scaling.normalize(power[:, 0])
     coordinates, length = scaling.normalize(jnp.sum(left[:, None] * matrix, axis=0))
     return length / scale, coordinates
 
 
 def combine(coordinates: jax.Array, basis: jax.Array) -> jax.Array:
-    """The vector with these coordinates in V, pointing the start's way so that runs agree."""
+    """The unit vector with these coordinates in V, pointing the start's way so that runs agree."""
     vector = jnp.sum(coordinates[:, None] * basis, axis=0)
-    return jnp.where(jnp.sum(vector * basis[0]) < 0, -vector, vector)
+    return scaling.normalize(vector)[0] * jnp.where(jnp.sum(vector * basis[0]) < 0, -1, 1)
 
 
 def top_vector(operator: Operator, weights: Any, products: int | jax.Array) -> jax.Array:
@@ -101,9 +108,10 @@ def top_vector(operator: Operator, weights: Any, products: int | jax.Array) -> j
 
     def restart(_: int, vector: jax.Array) -> jax.Array:
         bidiagonal, basis = bidiagonalize(operator, weights, vector, _RESTART_STEPS, unroll=False)
-        return scaling.normalize(combine(ritz(bidiagonal)[1], basis))[0]
+        return combine(ritz(bidiagonal)[1], basis)
 
-    start = operator.adjoint(weights, jnp.zeros(operator.shape[1], jnp.float32))
+    first = noise(operator.shape[0])
+    start = first + jnp.zeros_like(operator.apply(weights, first), shape=())  # For shard_map.
     return lax.fori_loop(0, products // _RESTART_STEPS + 1, restart, start)
 
 

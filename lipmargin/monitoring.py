@@ -27,6 +27,7 @@ class MonitorState(NamedTuple):
     """Plain arrays, one for each stack of layers with the same operator."""
 
     vectors: list[jax.Array]
+    earlier_vectors: list[jax.Array]
     references: list[jax.Array] | None
 
 
@@ -47,7 +48,8 @@ def _initial_state(
         return lax.map(lambda k: lanczos.top_vector(operator, k, _COLD_START_PRODUCTS), kernels)
 
     vectors = list(map(cold_start, network.stacks, lax.stop_gradient(network.kernels(weights))))
-    return MonitorState(vectors, reference and network.kernels(reference, is_reference=True))
+    references = reference and network.kernels(reference, is_reference=True)
+    return MonitorState(vectors, [jnp.copy(stack) for stack in vectors], references)
 
 
 def _refine(
@@ -87,10 +89,12 @@ def _estimate(
     if [vectors.shape for vectors in state.vectors] != expected:
         raise ValueError("This monitor state belongs to another model: call init on these params.")
     kernels = network.kernels(weights)
-    norms, vectors = _refine(network, kernels, state.vectors, steps)
+    starts = list(map(jax.vmap(lanczos.warm_start), state.vectors, state.earlier_vectors))
+    norms, vectors = _refine(network, kernels, starts, steps)
     spectral = [Interval(norm, norm) for norm in norms]
     found = measurement.summarize(network, weights, kernels, state.references, spectral)
-    return state._replace(vectors=vectors), measurement.assemble(network, *found)
+    state = state._replace(vectors=vectors, earlier_vectors=state.vectors)
+    return state, measurement.assemble(network, *found)
 
 
 def _weight_row(found: Measurement) -> Row:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -80,6 +80,18 @@ class Axis(NamedTuple):
         return jnp.concatenate([lax.slice_in_dim(x, *e, self.stride, axis) for e in ends], -1)
 
 
+NATIVE = True
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, lines: Sequence[tuple[int, ...]]) -> jax.Array:
+    """A plain 2-d convolution of a flat image. `lines` has each axis's size and two paddings."""
+    image, padding = x.reshape(1, lines[0][0], lines[1][0], -1), [(p, q) for _, p, q in lines]
+    layout = ("NHWC", "HWIO", "NHWC")  # In any other, a CPU is many times slower inside a loop.
+    return lax.conv_general_dilated(
+        image, kernel, (1, 1), padding, dimension_numbers=layout, precision=_HIGHEST
+    ).ravel()
+
+
 @dataclasses.dataclass(frozen=True)
 class Linear:
     """A convolution over `axes`, or a dense layer if there are none.
@@ -109,7 +121,18 @@ class Linear:
     def terms(self) -> int:
         return math.prod(self.kernel_shape[:-2]) * max(self.inputs, self.units // self.groups)
 
+    @property
+    def _convolves_natively(self) -> bool:
+        """Where XLA's convolution is faster than a matrix product with patches."""
+        plain = all(a == Axis(a.size, a.taps, padding=(*a.padding[:2], 0)) for a in self.axes)
+        wide = self.groups == 1 and min(self.inputs, self.units) >= 16
+        return (
+            NATIVE and plain and wide and len(self.axes) == 2 and self.shape[1] >= 256 * self.units
+        )
+
     def apply(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
+        if self._convolves_natively:
+            return _convolve(x, kernel, [(axis.size, *axis.padding[:2]) for axis in self.axes])
         x = x.reshape(*(axis.size for axis in self.axes), -1)
         for position, axis in reversed(list(enumerate(self.axes))):
             x = axis.patches(x, position)
@@ -123,6 +146,10 @@ class Linear:
         return jnp.einsum("ptgi,tigo->pgo", x, kernel, precision=_HIGHEST).ravel()
 
     def adjoint(self, kernel: jax.Array, y: jax.Array) -> jax.Array:
+        if self._convolves_natively:
+            flipped = jnp.flip(kernel, range(len(self.axes))).swapaxes(-1, -2)
+            lines = [(a.outputs, *(a.taps - 1 - p for p in a.padding[:2])) for a in self.axes]
+            return _convolve(y, flipped, lines)
         like = jnp.zeros_like(y, shape=self.shape[0])
         return jax.linear_transpose(lambda x: self.apply(kernel, x), like)(y)[0]
 

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
+from lipmargin import declarations
+
 MAX_OPERATIONS = 100_000
-_DECLARED = "lipmargin_declared:"
 _CALLS = {
     *("jit", "closed_call", "core_call", "eval_jaxpr", "remat2", "remat", "checkpoint"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
@@ -88,11 +89,13 @@ class Op:
 
 
 class Declared(NamedTuple):
-    """A part of a program whose Lipschitz constant the user has given."""
+    """A call of a function whose Lipschitz constant the user has given."""
 
     inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    constant: float
+    gains: tuple[float, ...]
+    """For each input. They add in squares."""
+    closure: tuple[Value, ...]
+    output: Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,29 +162,6 @@ def needed(ops: Sequence[Op], wanted: Iterable[Value]) -> list[Op]:
     return kept[::-1]
 
 
-def declare_lipschitz(function: Callable, constant: float) -> Callable:
-    """Returns `function`, marked as having this Lipschitz constant in l2.
-
-    The constant is taken on trust. It must hold for each example, in all array arguments together,
-    and the function must not use learned weights.
-
-    >>> group_sort = declare_lipschitz(lambda x: jnp.sort(x, axis=-1), 1.0)
-    """
-    if not 0 <= constant < math.inf:
-        raise ValueError(f"A Lipschitz constant is finite and not negative, but got {constant}.")
-
-    @functools.wraps(function)
-    def declared(*args: Any, **kwargs: Any) -> Any:
-        def marker() -> Any:
-            return function(*args, **kwargs)
-
-        marker.__name__ = f"{_DECLARED}{float(constant)}"
-        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs)))
-        return jax.jit(marker)() if traced else marker()
-
-    return declared
-
-
 class _Flattener:
     def __init__(self) -> None:
         self.ids = itertools.count()
@@ -220,9 +200,8 @@ class _Flattener:
         if name in _CALLS:
             body = next(eqn.params[k] for k in ("jaxpr", "call_jaxpr", "call") if k in eqn.params)
             outputs = self.inline(body, inputs, callers)
-            if eqn.params.get("name", "").startswith(_DECLARED):
-                constant = float(eqn.params["name"].removeprefix(_DECLARED))
-                self.declared.append(Declared((*inputs,), (*outputs,), constant))
+            if (claim := declarations.read(eqn.params.get("name", ""))) and outputs:
+                self.declare(claim, inputs, *outputs)
             return outputs
         if name == "scan":
             return self.unroll(eqn, inputs, callers)
@@ -237,6 +216,12 @@ class _Flattener:
         self.ops.append(Op(eqn.primitive, (*inputs,), (*outputs,), (*eqn.params.items(),), callers))
         self.check_length(0)
         return outputs
+
+    def declare(self, claim: declarations.Claim, operands: list[Value], output: Value) -> None:
+        first = len(operands) - len(claim.input_sizes)
+        closure, inputs = tuple(operands[:first]), tuple(operands[first:])
+        gains = claim.gains([value.size for value in inputs], output.size)
+        self.declared.append(Declared(inputs, gains, closure, output))
 
     def check_length(self, coming: int) -> None:
         if len(self.ops) + coming > MAX_OPERATIONS:

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import svds
 
 
 def normal(seed, *shape, scale=1.0):
@@ -19,6 +21,8 @@ def unrolled(function, shape):
 
 
 def spectral(matrix):
+    if min(np.shape(matrix)) > 1000:
+        return svds(csr_array(matrix, dtype=float), 1, return_singular_vectors=False)[0]
     return np.linalg.norm(np.asarray(matrix, float), 2)
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lipmargin.bounds import covering, rademacher
-from lipmargin.logs import log_norm, namespace
 from lipmargin.bounds.rademacher import Terms
 from lipmargin.classification import MARGIN_LIPSCHITZ
+from lipmargin.logs import log_norm, namespace
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Totals
 

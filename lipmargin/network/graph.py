@@ -129,31 +129,33 @@ def _read_steps(model: Model) -> dict[Value, Step]:
     )
     finder = patterns.Finder(model) if composite else None
     for part in model.program.declared:
-        if model.learned.isdisjoint(part.inputs):
-            for output in model.data.intersection(part.outputs).difference(part.inputs):
-                if output in model.program.producer:
-                    found[output] = steps.of_declared(model, part, output)
+        used = part.output in model.data and part.output not in part.inputs
+        if used and (step := steps.of_declared(model, part)):
+            found[part.output] = step
 
     wanted, read = {model.output}, {}
     for op in reversed(ops):
         for output in filter(wanted.__contains__, reversed(op.outputs)):
-            if output in found:
-                read[output] = found[output]
-            elif finder and op.name != "convert_element_type" and (match := finder.find(output)):
-                read[output] = steps.of_match(model, op, match)
-            else:
-                read[output] = primitives[op.outputs[0]]
+            match = output not in found and finder and finder.find(output)
+            step = steps.of_match(model, op, match) if match else found.get(output)
+            read[output] = step if step and step.has_rule else primitives[op.outputs[0]]
             wanted.update(read[output].inputs)
     return dict(reversed(read.items()))
 
 
 def read_network(apply_fn: Callable, params: Any, example: Any) -> tuple[Network, Weights]:
     model, weights = read_model(apply_fn, params, example)
-    batch.check_examples_are_separate(model)
+    separate = batch.values_with_separate_examples(model)
     network = Network(model, _read_steps(model))
     if not network.layers:
         raise ValueError(
             "The model has no layers: no real matrix, kernel or learned scale is applied to its "
             f"input outside `cond` and `while_loop`. {network.obstacle or ''}".strip()
+        )
+    lost = [step for output, step in network.steps.items() if output not in separate]
+    if lost and not network.obstacle:
+        raise ValueError(
+            f"Cannot tell whether the model mixes the examples of a batch: {lost[0].op.where}. "
+            "A declared function must keep its input's axes up to the batch axis."
         )
     return network, weights

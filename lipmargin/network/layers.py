@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lipmargin.network import padding
-from lipmargin.network.batch import only_reshapes
+from lipmargin.network.axes import after_reshape, only_reshapes
 from lipmargin.network.model import Model
 from lipmargin.operators import Axis, Diagonal, Linear
 from lipmargin.program import Evaluation, Op, Value
@@ -60,7 +60,8 @@ class Layer:
     def kernel(self, values: Evaluation, *, is_reference: bool = False) -> jax.Array:
         """The folded kernel. A reference takes nothing that the model closes over, since that may
         be trained: such a kernel counts as zero, and such a scale as one."""
-        if is_reference and self.weight not in self.model.learned:
+        own = self.weight in self.model.learned and self.weight not in self.model.captured
+        if is_reference and not own:
             return jnp.zeros(self.operator.kernel_shape, jnp.float32)
         kernel = self.as_kernel(values).astype(jnp.float32).reshape(self.operator.kernel_shape)
         for step in self.tail:
@@ -167,7 +168,7 @@ def _extended(layer: Layer, op: Op) -> Layer | None:
         tail = (*tail, _Affine(op.name, constant, axes))
     elif op.name == "transpose":
         axes = tuple(op["permutation"].index(axis) for axis in axes)
-    elif only_reshapes(op) and (moved := padding.same_axes(layer.output, output, axes)) is not None:
+    elif only_reshapes(op) and (moved := after_reshape(layer.output, output, axes)) is not None:
         axes = moved
     elif op.name != "convert_element_type":
         return None

@@ -69,8 +69,10 @@ def over_stack(function: Callable, *stacks: Any) -> Any:
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacks)))
 
 
-def _distances(operator: Linear, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-    scale = scaling.unit_scale(kernel)
+def _distances(
+    operator: Linear, kernel: jax.Array, spectral: Interval
+) -> tuple[jax.Array, jax.Array]:
+    scale = scaling.unit_scale(spectral.upper)
     return operator.group_norm(kernel * scale) / scale, operator.atom_norm(kernel * scale) / scale
 
 
@@ -92,8 +94,8 @@ def summarize(
 ) -> tuple[list[LayerNorms], Totals | None]:
     """Completes the stacks' spectral norms, be they intervals or estimates."""
     moved = kernels if references is None else map(jnp.subtract, kernels, references)
-    stacks = zip(network.stacks, moved, strict=True)
-    distances = [over_stack(functools.partial(_distances, op), stack) for op, stack in stacks]
+    stacks = zip(network.stacks, moved, spectral, strict=True)
+    distances = [over_stack(functools.partial(_distances, op), *stack) for op, *stack in stacks]
     (lower, upper), (groups, atoms) = network.in_layer_order(
         [*zip(spectral, distances, strict=True)]
     )

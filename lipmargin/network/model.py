@@ -11,13 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from lipmargin.network import axes
 from lipmargin.program import Evaluation, Op, Program, Value, trace
-
-ELEMENTWISE = frozenset(
-    """abs add add_any and asinh atan ceil clamp convert_element_type cos div eq erf erfc exp exp2
-    expm1 floor ge gt integer_pow le log log1p logistic lt max min mul ne neg not or pow
-    reduce_precision round rsqrt select_n sign sin sqrt square stop_gradient sub tanh""".split()  # noqa: SIM905
-)
 
 
 class Skeleton(NamedTuple):
@@ -59,6 +54,10 @@ def _layer_name(path: Sequence[Any]) -> str:
     if len(parts) > 1 and parts[-1] in ("kernel", "weight", "w"):
         parts.pop()
     return "/".join(parts[len(parts) > 1 and parts[0] == "params" :]) or "params"
+
+
+def _varying_axes(found: dict[Value, set[int]], value: Value) -> set[int]:
+    return set() if value.fill is not None else found.get(value, axes.long_axes(value))
 
 
 class Weights(NamedTuple):
@@ -110,16 +109,18 @@ class Model:
                 consumers[value].append(op)
         return consumers
 
-    def varying_axes(self, value: Value) -> set[int]:
-        """The axes along which a value is not merely broadcast."""
-        op = self.program.producer.get(value)
-        if value.fill is not None or value.size == 1:
-            return set()
-        if op is not None and op.name == "broadcast_in_dim":
-            return {op["broadcast_dimensions"][axis] for axis in self.varying_axes(op.inputs[0])}
-        if op is not None and op.name in ("convert_element_type", "stop_gradient"):
-            return self.varying_axes(op.inputs[0])
-        return {axis for axis, size in enumerate(value.shape) if size > 1}
+    @functools.cached_property
+    def _varying(self) -> dict[Value, set[int]]:
+        found: dict[Value, set[int]] = {}
+        for op in self.program.ops:
+            if (output := op.outputs[0]) not in self.data:
+                varying = axes.varying_after(op, functools.partial(_varying_axes, found))
+                found[output] = axes.long_axes(output).intersection(varying)
+        return found
+
+    def varying_axes(self, constant: Value) -> set[int]:
+        """The axes along which a value is not merely repeated, whatever the weights."""
+        return _varying_axes(self._varying, constant)
 
     def compact(self, values: Evaluation, value: Value) -> jax.Array:
         """A constant in float32, with size 1 along the axes where it is broadcast."""
@@ -148,6 +149,8 @@ def batch_like(example: Any) -> jax.ShapeDtypeStruct:
     """The batch to trace. It has two examples or more, so that mixing them shows."""
     if not hasattr(example, "shape") or len(example.shape) == 0:
         raise ValueError("The example must be an array with a leading batch axis.")
+    if jnp.issubdtype(example.dtype, jnp.complexfloating):
+        raise ValueError("Complex inputs are not supported: stack their real and imaginary parts.")
     shape = (max(example.shape[0], 2), *example.shape[1:])
     return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(example.dtype))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from lipmargin.network.batch import only_reshapes, stride
+from lipmargin.network.axes import after_reshape, only_reshapes
 from lipmargin.network.model import Model
 from lipmargin.program import Op, Value
 
@@ -16,18 +16,8 @@ class View(NamedTuple):
     source: Value
     axes: tuple[int, ...]
     picks: tuple[np.ndarray, ...]
-
-
-def same_axes(before: Value, after: Value, axes: tuple[int, ...]) -> tuple[int, ...] | None:
-    """Where these axes of `before` are after a reshape, if each is still an axis of its own."""
-    free = [(stride(after, axis), size) for axis, size in enumerate(after.shape)]
-    moved = []
-    for axis in axes:
-        if (wanted := (stride(before, axis), before.shape[axis])) not in free:
-            return None
-        moved.append(free.index(wanted))
-        free[moved[-1]] = (0, 0)
-    return tuple(moved)
+    route: tuple = ()
+    """The transposes and reshapes on the way, which decide the order of the other axes."""
 
 
 def _rearranged(op: Op, axis: int, picks: np.ndarray) -> np.ndarray:
@@ -80,7 +70,8 @@ def _joined(model: Model, op: Op, axes: tuple[int, ...]) -> View | None:
     first, *others = parts = [view(model, value, axes) for value in op.inputs]
     for part in others:
         across = (i for i in range(len(axes)) if i != along)
-        if part[:2] != first[:2] or any((part.picks[i] != first.picks[i]).any() for i in across):
+        alike = (part.source, part.axes, part.route) == (first.source, first.axes, first.route)
+        if not (alike and all(np.array_equal(part.picks[i], first.picks[i]) for i in across)):
             return None
     joined = np.concatenate([part.picks[along] for part in parts])
     return first._replace(picks=(*first.picks[:along], joined, *first.picks[along + 1 :]))
@@ -104,8 +95,11 @@ def _through(model: Model, op: Op, axes: tuple[int, ...]) -> View | None:
     elif op.name == "convert_element_type":
         moved = axes if jnp.issubdtype(op.outputs[0].dtype, jnp.floating) else None
     else:
-        moved = same_axes(op.outputs[0], op.inputs[0], axes) if only_reshapes(op) else None
-    return None if moved is None else view(model, op.inputs[0], moved)
+        moved = after_reshape(op.outputs[0], op.inputs[0], axes) if only_reshapes(op) else None
+    if moved is None:
+        return None
+    inner = view(model, op.inputs[0], moved)
+    return inner._replace(route=(*inner.route, op.settings))
 
 
 def view(model: Model, value: Value, axes: tuple[int, ...]) -> View:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from lipmargin.network import rules
-from lipmargin.network.model import ELEMENTWISE, Model
+from lipmargin.network.axes import ELEMENTWISE
+from lipmargin.network.model import Model
 from lipmargin.program import Op, Program, Value, trace
 
 _COMMUTATIVE = ("add", "mul", "max", "min")
@@ -76,7 +77,8 @@ class Finder:
 
     def find(self, value: Value) -> Match | None:
         """The activation that ends in this value, if one does."""
-        if not jnp.issubdtype(value.dtype, jnp.floating):
+        is_cast = _uncast(self._model.program, value) != value
+        if is_cast or not jnp.issubdtype(value.dtype, jnp.floating):
             return None
         for pattern in (*_activations(value.dtype), *self._along_axes):
             for bound in self._unify(pattern.program, pattern.program.outputs[0], value, {}):

@@ -89,6 +89,7 @@ def _tanh_gelu(x: jax.Array, root: float | jax.Array) -> jax.Array:
 SLOPES: list[Callable] = [
     lambda x, slope: jax.nn.leaky_relu(x, slope),
     lambda x, slope: jnp.where(x > 0, x, slope * x),
+    lambda x, slope: jnp.where(x < 0, slope * x, x),
 ]
 """Leaky ReLUs. If the slope is learned, they are layers."""
 
@@ -96,6 +97,8 @@ ACTIVATIONS: list[tuple[Callable, Rule]] = [
     *((function, Rule(slope_gain)) for function in SLOPES),
     (lambda x, slope: jnp.maximum(x, slope * x), Rule(slope_gain)),
     (lambda x: jnp.where(x > 0, x, 0), Rule()),
+    (lambda x: jnp.where(x >= 0, x, 0), Rule()),
+    (lambda x: jnp.where(x < 0, 0, x), Rule()),
     (lambda x, alpha: jax.nn.elu(x, alpha), Rule(slope_gain)),
     (lambda x, alpha: jax.nn.celu(x, alpha), Rule(lambda a: jnp.where(a.min() > 0, 1, jnp.inf))),
     (lambda x: jax.nn.gelu(x, approximate=True), _GELU),

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from lipmargin import scaling
 from lipmargin.network import layers, rules
-from lipmargin.network.model import ELEMENTWISE, Model, Weights
+from lipmargin.network.axes import ELEMENTWISE
+from lipmargin.network.model import Model, Weights
 from lipmargin.network.patterns import Match
 from lipmargin.program import Declared, Evaluation, Op, Value
 
@@ -132,13 +133,18 @@ def of_primitive(model: Model, op: Op) -> Step:
     return dataclasses.replace(step, biases=(*step.biases, *added))
 
 
-def of_declared(model: Model, part: Declared, output: Value) -> Step:
-    inputs = tuple(value for value in part.inputs if value in model.data)
+def of_declared(model: Model, part: Declared) -> Step | None:
+    """None if it uses learned weights, or depends on the input other than through its arguments."""
+    trained = not model.learned.isdisjoint((*part.inputs, *part.closure))
+    if trained or not model.data.isdisjoint(part.closure):
+        return None
+    inputs, output = tuple(value for value in part.inputs if value in model.data), part.output
 
     def norm_at_zero(_: Evaluation, weights: Weights) -> jax.Array:
         zeros = {value: jnp.zeros(value.shape, value.dtype) for value in inputs}
         at_zero = model.evaluation(weights, zeros)[output].astype(jnp.float32)
         return scaling.norm(at_zero) / math.sqrt(model.batch_size)
 
-    op, gains = model.program.producer[output], (part.constant,) * len(inputs)
+    op = model.program.producer[output]
+    gains = tuple(gain for x, gain in zip(part.inputs, part.gains, strict=True) if x in model.data)
     return Step(op, inputs, gains, squares=True, biases=(Bias("offset", 0, norm_at_zero),))

@@ -86,6 +86,7 @@ def test_degenerate_weights_give_a_vacuous_report(factor):
         ((X, np.eye(3)[LABELS]), "one integer label"),
         ((X,), r"\(x, y\) batches"),
         ((X[:0], LABELS[:0]), "no examples"),
+        ((X * 1j, LABELS), "Complex"),
         ((X * np.nan, LABELS), "NaN"),
         (([(X, LABELS), (X[:, :2], LABELS)],), "differ in shape"),
     ],

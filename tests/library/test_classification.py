@@ -61,7 +61,14 @@ def test_worked_values():
 
 @pytest.mark.parametrize(
     "name",
-    ["classification", "spectral", "operators", "program", "monitoring", "network.measurement"],
+    [
+        "classification",
+        "spectral",
+        "operators",
+        "declarations",
+        "monitoring",
+        "network.measurement",
+    ],
 )
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(f"lipmargin.{name}"))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from oracles import group, holds, normal, spectral, unrolled
+from oracles import group, holds, normal, spectral, steepest_slope, unrolled
 
 import lipmargin
 
@@ -95,11 +95,21 @@ def test_haiku():
     )
 
 
+def test_a_recurrent_network_has_a_layer_for_each_use():
+    model, x = nn.Sequential([nn.RNN(nn.SimpleCell(3)), lambda h: h[:, -1]]), normal(0, 2, 3, 4)
+    params = jax.jit(model.init)(KEY, x)
+    found = lipmargin.measure(model.apply, params, x)
+    assert len(found.layers) == 5  # The first recurrent product does not see the input.
+    slope = steepest_slope(lambda x: model.apply(params, x), (3, 4))
+    assert slope <= np.exp(found.log_lipschitz) < 10 * slope
+
+
 class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(7, 4)(tokens)
-        x += nn.MultiHeadAttention(2, name="attention")(nn.LayerNorm(name="norm")(x))
+        mask = nn.make_causal_mask(tokens)
+        x += nn.MultiHeadAttention(2, name="attention")(nn.LayerNorm(name="norm")(x), mask=mask)
         return nn.Dense(3, name="head")(x.mean(axis=1))
 
 

@@ -72,6 +72,7 @@ LAYERS = {
     "per head": (lambda w, x: jnp.einsum("nthd,hde->nthe", x, w), (3, 2, 4), (2, 3, 2)),
     "scale": (lambda w, x: x * w, (4,), (3, 4)),
     "strided": (conv((2, 3)), (3, 2, 3, 5), (7, 8, 3)),
+    "wide and large": (conv((1, 1), [(2, 0), (1, 1)]), (3, 2, 16, 17), (16, 15, 16)),
     "dilated": (conv((1, 2), rhs_dilation=(2, 3)), (3, 2, 2, 2), (5, 6, 2)),
     "cropped": (conv((1,), [(-1, 4)]), (3, 2, 2), (7, 2)),
     "long kernel": (conv((2,)), (13, 2, 3), (20, 2)),
@@ -132,6 +133,9 @@ def test_batch_norm_and_its_reference_fold_with_their_own_statistics():
 def test_what_is_closed_over_is_a_layer_but_never_a_reference():
     kernel, scale, x = normal(0, 4, 3), normal(1, 3), np.ones((1, 4), "f")
     (norms,) = lipmargin.measure(lambda _, x: x @ kernel, (), x, reference=()).layers.values()
+    assert norms.group == pytest.approx(group(kernel))
+    update = np.zeros_like(kernel)
+    norms, _ = only_layer(lambda w, x: x @ (kernel + w), update, (4,), reference=update)
     assert norms.group == pytest.approx(group(kernel))
     norms, _ = only_layer(lambda w, x: x @ w * scale, kernel, (4,), reference=kernel)
     assert norms.group == pytest.approx(group(kernel * scale - kernel))

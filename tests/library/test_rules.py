@@ -25,8 +25,8 @@ def gain(function, shape=(4,)):
     return float(np.exp(after_a_layer(function, shape).log_lipschitz))
 
 
-NAMES = """celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6 selu
-sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus tanh"""
+NAMES = """celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6
+selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus tanh"""
 ACTIVATIONS = {name: getattr(nn, name) for name in NAMES.split()} | {
     "exact gelu": functools.partial(nn.gelu, approximate=False),
     "own gelu": lambda x: 0.5 * x * (1 + jnp.tanh(jnp.sqrt(2 / jnp.pi) * (x + 0.044715 * x**3))),
@@ -139,6 +139,39 @@ def test_a_declared_constant_is_used_under_transformations():
     assert np.exp(found.totals.gains.offset[1]) == pytest.approx(2, rel=1e-4)
 
 
+def test_a_declared_argument_counts_each_time_that_it_is_used():
+    add = lipmargin.declare_lipschitz(jnp.add, 2**0.5)
+    assert gain(lambda x: add(x, x)) == pytest.approx(2, rel=1e-4)
+
+    def with_shared_context(x):
+        return jax.vmap(add, (1, None), 1)(x[:, 1:], x[:, 0])
+
+    assert gain(with_shared_context, (17, 4)) >= spectral(unrolled(with_shared_context, (17, 4)))
+
+
+def test_padding_is_not_confused_with_reordered_channels():
+    def model(kernel, x):
+        both = jnp.concatenate([v.reshape(-1, 1, 4) for v in (x, x.swapaxes(2, 3))], axis=1)
+        layout = ("NWC", "WIO", "NWC")
+        return lax.conv_general_dilated(both, kernel, (1,), "VALID", None, None, layout)[:, 0]
+
+    found = lipmargin.measure(model, np.stack([EYE, -0.9 * EYE]), np.ones((1, 1, 2, 2), "f"))
+    assert np.exp(found.log_lipschitz) >= 1.9
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda x: jnp.tile(jnp.arange(4.0), (len(x), 1)),
+        lambda x: jnp.repeat(jnp.arange(4.0)[None], len(x), axis=0),
+        lambda x: jnp.tanh(jnp.ones_like(x) @ EYE),
+        lambda x: jnp.arange(4.0)[jnp.broadcast_to(jnp.arange(4), x.shape)],
+    ],
+)
+def test_a_constant_that_is_the_same_for_all_examples_is_accepted(constant):
+    assert gain(lambda x: x + constant(x)) == pytest.approx(1, rel=1e-4)
+
+
 def test_a_declaration_cannot_hide_learned_weights():
     hidden = lipmargin.declare_lipschitz(lambda w, x: jnp.exp(x @ w), 1.0)
     found = lipmargin.measure(hidden, EYE, np.ones((1, 4), "f"))
@@ -156,6 +189,10 @@ def test_a_declaration_cannot_hide_learned_weights():
         lambda x: x + x[0],
         lambda x: x + x.T,
         lambda x: x.T,
+        lambda x: x + jnp.arange(16.0).reshape(4, 4),
+        lambda x: x + jnp.tile(jnp.arange(4.0)[:, None], (1, 4)),
+        lambda x: x + x.reshape(4, 2, 2).reshape(4, 4, order="F")[:1],
+        lambda x: lipmargin.declare_lipschitz(lambda v: jnp.fft.fft(v).real, 2)(x)[::-1],
         lambda x: x @ x.T,
         lambda x: x[np.array([1, 0, 3, 2])],
         lambda x: nn.softmax(x, axis=0),
