@@ -10,6 +10,7 @@ import filelock
 from ml_collections import ConfigDict
 
 from lipmargin import runs
+from lipmargin.training import checkpoints
 from lipmargin.training.config import describe
 from lipmargin.training.data import Dataset
 from lipmargin.training.jobs import Job, fingerprint
@@ -27,7 +28,14 @@ def take(path: Path, job: Job, columns: list[str]) -> Iterator[runs.RunWriter]:
             stack.enter_context(filelock.FileLock(path / ".lock", timeout=0))
         except filelock.Timeout:
             raise OSError(f"another process is training in {path}") from None
-        yield _reopen(path, job, columns) if runs.is_run(path) else _create(path, job, columns)
+        yield _reopen(path, job, columns) if has_begun(path) else _create(path, job, columns)
+
+
+def has_begun(path: Path) -> bool:
+    """Whether `path` holds a run that has made a step. One that has not may be replaced."""
+    if not runs.is_run(path):
+        return False
+    return any((path / log).stat().st_size for log in runs.LOGS) or bool(checkpoints.latest(path))
 
 
 def check_same_run(run: runs.Run, config: ConfigDict, data: Dataset) -> None:
@@ -56,7 +64,7 @@ def _reopen(path: Path, job: Job, columns: list[str]) -> runs.RunWriter:
 
 def _create(path: Path, job: Job, columns: list[str]) -> runs.RunWriter:
     config, data = describe(job.config), job.data
-    if foreign := _foreign_files(path, config):
+    if not runs.is_run(path) and (foreign := _foreign_files(path, config)):
         raise FileExistsError(
             f"{path} is not a run's folder, and a run would overwrite its"
             f" {foreign[0].relative_to(path)}; use a new workdir"

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -15,7 +16,7 @@ from ml_collections import ConfigDict
 from lipmargin.training import data as datasets
 from lipmargin.training import devices
 from lipmargin.training.batches import Feed, Layout, place_inputs
-from lipmargin.training.classifier import classifier_for
+from lipmargin.training.classifier import Classifier, classifier_for
 from lipmargin.training.step import Numbers, Recipe, Step
 
 T = TypeVar("T")
@@ -85,6 +86,7 @@ def step_for(
     n, shape = len(data.x_train), data.x_train.shape[1:]
     classifier = classifier_for(config, shape, data.num_classes)
     layout = Layout(n, min(n, config.batch_size))
+    _check_size(classifier, config.epochs * layout.steps_per_epoch, mesh)
     return _step(classifier, Recipe.of(config), layout, mesh, monitored=monitored)
 
 
@@ -98,6 +100,17 @@ def fingerprint(data: datasets.Dataset, config: ConfigDict) -> dict[str, str]:
     names = ("y_train", "y_test") + (() if config.random_inputs else ("x_train", "x_test"))
     arrays = {name: np.ascontiguousarray(getattr(data, name)) for name in names}
     return {name: f"{array.shape} {zlib.crc32(array.data):08x}" for name, array in arrays.items()}
+
+
+def _check_size(classifier: Classifier, total_steps: int, mesh: Mesh) -> None:
+    if total_steps >= 2**31:
+        raise ValueError(f"epochs is too large: a run counts up to 2**31 steps, not {total_steps}")
+    weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(classifier.shapes))
+    if 2 * weights > (memory := devices.memory_per_device(mesh)):
+        raise ValueError(
+            f"the model's weights and their gradients take {2 * weights / 1e9:.3g} GB, and a device"
+            f" has {memory / 1e9:.3g} GB; lower width or depth"
+        )
 
 
 def _once(kept: dict[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:

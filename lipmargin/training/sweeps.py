@@ -120,7 +120,7 @@ def _check(point: Point, workshop: Workshop) -> int:
     """Raises whatever would stop this run from starting. Returns its number of steps."""
     data = workshop.data(point.config)
     step = step_for(point.config, data, devices.make_mesh())
-    if runs.is_run(point.path):
+    if folder.has_begun(point.path):
         folder.check_same_run(runs.load_run(point.path), point.config, data)
     return point.config.epochs * step.layout.steps_per_epoch
 

@@ -100,6 +100,8 @@ def test_the_docs_list_every_field_with_its_default():
         ("train --config.l2=nan", "l2 must be a finite number"),
         ("train --config.l2=much", "config.l2=much"),
         ("train --config.epochs=0", "epochs must be"),
+        ("train --config.epochs=1000000000", "epochs is too large"),
+        ("train --config.width=10000000", "lower width or depth"),
         ("train --config.epochs=1.5", "config.epochs=1.5"),
         ("train --config.label_noise=1.5", "from 0 to 1"),
         ("train --config.optimizer=adamw", "sgd or adam"),

@@ -170,6 +170,11 @@ def test_a_start_that_was_cut_short_is_no_obstacle(tmp_path, unbroken):
     assert train_and_evaluate(SMALL, tmp_path).status == "finished"
 
 
+def test_a_run_that_never_made_a_step_can_be_replaced(tmp_path):
+    runs.RunWriter.create(tmp_path, {"batch_size": 10**9}, ["loss"], np.zeros(3, bool))
+    assert train_and_evaluate(SMALL, tmp_path).config["batch_size"] == 30
+
+
 def test_a_locked_folder_is_refused(finished):
     with filelock.FileLock(finished / ".lock"), pytest.raises(OSError, match="another process"):
         train_and_evaluate(SMALL, finished)
