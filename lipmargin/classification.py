@@ -14,10 +14,9 @@ MARGIN_LIPSCHITZ = math.sqrt(2)
 
 
 def _margin(logits: jax.Array, label: jax.Array) -> jax.Array:
-    is_label = jnp.arange(logits.shape[0], dtype=label.dtype) == label
-    own = jnp.sum(jnp.where(is_label, logits, 0))
-    rival = jnp.max(jnp.where(is_label, -jnp.inf, logits))
-    return jnp.where(is_label.any() & ~jnp.isnan(logits).any(), own - rival, jnp.nan)
+    own = logits.at[label].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+    rival = jnp.max(jnp.where(jnp.arange(len(logits)) == label, -jnp.inf, logits))
+    return jnp.where(jnp.isnan(logits.sum()), jnp.nan, own - rival)  # A maximum may pass over NaN.
 
 
 @jax.jit

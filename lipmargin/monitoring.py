@@ -52,15 +52,19 @@ def _initial_state(
     return MonitorState(vectors, [jnp.copy(stack) for stack in vectors], references)
 
 
+def _bidiagonalize(operator: Linear, kernels: jax.Array, starts: jax.Array, steps: int) -> tuple:
+    one = functools.partial(lanczos.bidiagonalize, operator, steps=steps)
+    if operator.convolves_on_cpu and len(kernels) > 1:  # In a batch, they take twice as long.
+        return lax.map(lambda pair: one(*pair), (kernels, starts))
+    return over_stack(one, kernels, starts)
+
+
 def _refine(
     network: Network, kernels: list[jax.Array], vectors: list[jax.Array], steps: int
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Each stack's norm estimates and next vectors. All layers share one small eigenproblem."""
     iterated = {
-        i: over_stack(
-            functools.partial(lanczos.bidiagonalize, operator, steps=steps),
-            *lax.stop_gradient((kernels[i], vectors[i])),
-        )
+        i: _bidiagonalize(operator, *lax.stop_gradient((kernels[i], vectors[i])), steps)
         for i, operator in enumerate(network.stacks)
         if not isinstance(operator, Diagonal)
     }
@@ -159,7 +163,7 @@ def monitor(
     data_norm: ArrayLike | None = None,
     gamma: float | None = None,
     delta: float = 0.01,
-    steps: int = 3,
+    steps: int = 2,
     axis_name: Any = None,
 ) -> Monitor:
     """An `init` and `update` pair that follows a model's norms and margins through training.
@@ -226,7 +230,7 @@ def monitor(
 
 
 def complexity_penalty(
-    apply_fn: Callable, params: Any, example: Any, state: MonitorState, *, steps: int = 3
+    apply_fn: Callable, params: Any, example: Any, state: MonitorState, *, steps: int = 2
 ) -> tuple[jax.Array, MonitorState]:
     """An estimate of ln R_A to add to any loss, and the state for the next step.
 

@@ -1,6 +1,7 @@
 """Layers as linear operators: products, adjoints and row norms, without unrolling them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -65,22 +66,26 @@ class Axis(NamedTuple):
         """The most times that one tap reads one input."""
         return max(int(np.bincount(tap[tap >= 0]).max(initial=1)) for tap in self.reads().T)
 
+    def by_tap(self, x: jax.Array, axis: int) -> list[jax.Array]:
+        """For each tap, what it reads at all outputs along `axis`."""
+        line, windows = self._padded(x, axis), self._windows()
+        ends = zip(windows[0], windows[-1] + 1, strict=True)
+        return [lax.slice_in_dim(line, first, last, self.stride, axis) for first, last in ends]
+
     def patches(self, x: jax.Array, axis: int) -> jax.Array:
         """What each output along `axis` reads, with the taps joined to the last axis."""
+        if self.taps <= _MOST_SLICED_TAPS:
+            return jnp.concatenate(self.by_tap(x, axis), axis=-1)
+        x = jnp.take(self._padded(x, axis), self._windows(), axis=axis, mode="clip")
+        x = jnp.moveaxis(x, axis + 1, -2)
+        return x.reshape(*x.shape[:-2], -1)
+
+    def _padded(self, x: jax.Array, axis: int) -> jax.Array:
         if self.gather is not None:
             index = np.array(self.gather)
             x = jnp.take(x, np.where(index < 0, self.size, index), axis=axis, fill_value=0)
         padding = [self.padding if a == axis else (0, 0, 0) for a in range(x.ndim)]
-        x = lax.pad(x, jnp.float32(0), padding)
-        windows = self._windows()
-        if self.taps > _MOST_SLICED_TAPS:
-            x = jnp.moveaxis(jnp.take(x, windows, axis=axis, mode="clip"), axis + 1, -2)
-            return x.reshape(*x.shape[:-2], -1)
-        ends = zip(windows[0], windows[-1] + 1, strict=True)
-        return jnp.concatenate([lax.slice_in_dim(x, *e, self.stride, axis) for e in ends], -1)
-
-
-NATIVE = True
+        return lax.pad(x, jnp.float32(0), padding)
 
 
 def _convolve(x: jax.Array, kernel: jax.Array, lines: Sequence[tuple[int, ...]]) -> jax.Array:
@@ -122,18 +127,32 @@ class Linear:
         return math.prod(self.kernel_shape[:-2]) * max(self.inputs, self.units // self.groups)
 
     @property
+    def convolves_on_cpu(self) -> bool:
+        return bool(self.axes) and jax.default_backend() == "cpu"
+
+    @property
     def _convolves_natively(self) -> bool:
         """Where XLA's convolution is faster than a matrix product with patches."""
         plain = all(a == Axis(a.size, a.taps, padding=(*a.padding[:2], 0)) for a in self.axes)
         wide = self.groups == 1 and min(self.inputs, self.units) >= 16
         return (
-            NATIVE and plain and wide and len(self.axes) == 2 and self.shape[1] >= 256 * self.units
+            self.convolves_on_cpu
+            and plain
+            and wide
+            and len(self.axes) == 2
+            and self.shape[1] >= 256 * self.units
         )
 
     def apply(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
         if self._convolves_natively:
             return _convolve(x, kernel, [(axis.size, *axis.padding[:2]) for axis in self.axes])
         x = x.reshape(*(axis.size for axis in self.axes), -1)
+        if (
+            self.inputs == 1
+            and self.groups > 1
+            and math.prod(kernel.shape[:-2]) <= _MOST_SLICED_TAPS**2
+        ):
+            return self._depthwise(kernel, x)
         for position, axis in reversed(list(enumerate(self.axes))):
             x = axis.patches(x, position)
         if self.groups == 1:
@@ -141,9 +160,14 @@ class Linear:
             return jnp.dot(x, kernel.reshape(-1, self.units), precision=_HIGHEST).ravel()
         kernel = kernel.reshape(-1, self.inputs, self.groups, self.units // self.groups)
         x = x.reshape(-1, len(kernel), self.groups, self.inputs)
-        if self.inputs == 1:
-            return jnp.sum(x * kernel[None, :, 0], axis=1).ravel()
         return jnp.einsum("ptgi,tigo->pgo", x, kernel, precision=_HIGHEST).ravel()
+
+    def _depthwise(self, kernel: jax.Array, x: jax.Array) -> jax.Array:
+        shifted = [jnp.repeat(x, self.units // self.groups, axis=-1)]
+        for position, axis in enumerate(self.axes):
+            shifted = [part for whole in shifted for part in axis.by_tap(whole, position)]
+        taps = kernel.reshape(-1, *(1,) * len(self.axes), self.units)
+        return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps)).ravel()
 
     def adjoint(self, kernel: jax.Array, y: jax.Array) -> jax.Array:
         if self._convolves_natively:
@@ -198,7 +222,7 @@ class Diagonal(Linear):
     one_sided: bool = False
 
     def spectral_norm(self, kernel: jax.Array) -> jax.Array:
-        return jnp.maximum(jnp.max(jnp.abs(kernel)), float(self.one_sided))
+        return jnp.maximum(scaling.peak(kernel), float(self.one_sided))
 
     def atom_norm(self, kernel: jax.Array) -> jax.Array:
         return scaling.sqrt(jnp.sum(jnp.square(kernel)))

@@ -5,12 +5,17 @@ import jax.numpy as jnp
 from jax import lax
 
 
+def peak(x: jax.Array) -> jax.Array:
+    """The largest entry in absolute value. On a CPU, `jnp.max` alone would pass over NaN."""
+    return jnp.max(jnp.abs(x)) + jnp.sum(0 * x)
+
+
 def unit_scale(x: jax.Array) -> jax.Array:
     """The power of two that brings the largest entry of a float32 array to about 1."""
-    peak = lax.stop_gradient(jnp.max(jnp.abs(x), initial=0))
-    biased_exponent = jnp.clip(lax.bitcast_convert_type(peak, jnp.int32) >> 23, 1, 253)
+    largest = lax.stop_gradient(jnp.max(jnp.abs(x), initial=0))
+    biased_exponent = jnp.clip(lax.bitcast_convert_type(largest, jnp.int32) >> 23, 1, 253)
     scale = lax.bitcast_convert_type((254 - biased_exponent) << 23, jnp.float32)
-    return jnp.where(peak == 0, 1, scale)
+    return jnp.where(largest == 0, 1, scale)
 
 
 def sqrt(squares: jax.Array) -> jax.Array:

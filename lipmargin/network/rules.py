@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lipmargin import scaling
 from lipmargin.operators import Axis
 from lipmargin.program import Op
 
@@ -76,7 +77,7 @@ PRIMITIVES: dict[str, Rule | Callable[[Op], Rule | None]] = {
 
 
 def slope_gain(slope: jax.Array) -> jax.Array:
-    return jnp.maximum(1, jnp.max(jnp.abs(slope)))
+    return jnp.maximum(1, scaling.peak(slope))
 
 
 _GELU, _SILU = Rule(1.129), Rule(1.0999)

@@ -109,7 +109,7 @@ def _scaling_rule(op: Op, factor: Value) -> rules.Rule:
     power = -1 if op.name == "div" else 1
     if factor.fill:
         return rules.Rule(abs(factor.fill) ** power)
-    return rules.Rule(lambda array: jnp.max(jnp.abs(array.astype(jnp.float32)) ** power))
+    return rules.Rule(lambda array: scaling.peak(array.astype(jnp.float32) ** power))
 
 
 def of_primitive(model: Model, op: Op) -> Step:

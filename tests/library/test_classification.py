@@ -30,6 +30,12 @@ def test_a_label_out_of_range_is_nan():
     assert np.isnan(lipmargin.ramp_loss(found, 1.0)).tolist() == [True, True, False]
 
 
+def test_a_nan_logit_is_nan():
+    logits = normal(0, 5000, 10)
+    logits[0, 3] = np.nan
+    assert np.flatnonzero(np.isnan(lipmargin.margins(logits, np.zeros(5000, int)))).tolist() == [0]
+
+
 def test_narrow_labels_and_logits_lose_nothing():
     logits = np.zeros((1, 300), np.float16)
     logits[0, 3], logits[0, 259] = 60000, -60000
@@ -79,7 +85,7 @@ def test_import_loads_no_trainer_and_changes_no_setting():
     code = """
 import sys, jax
 before = dict(jax.config.values)
-import lipmargin
+from lipmargin import *
 assert dict(jax.config.values) == before
 print(*{name.split(".")[0] for name in sys.modules})
 """

@@ -59,6 +59,8 @@ def test_zero_and_nan_weights():
     zero = lipmargin.measure(mlp, [EYE, 0 * EYE], X)
     assert zero.log_lipschitz == zero.log_complexity == -np.inf
     assert zero.layers["1"] == ((0, 0), 0)
+    scales = np.float32([1, np.nan, *np.ones(4094)])
+    assert np.isnan(lipmargin.measure(jnp.multiply, scales, scales[None]).log_lipschitz)
     assert np.isnan(lipmargin.measure(mlp, [np.nan * EYE, 0 * EYE], X).log_lipschitz)
 
 

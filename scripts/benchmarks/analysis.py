@@ -1,0 +1,48 @@
+"""`analyze` against the work that it cannot avoid, and its two bounds on trained networks."""
+
+import contextlib
+import io
+import tempfile
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+from timing import Rows, alexnet, duration, mlp, side_by_side
+
+import lipmargin
+from lipmargin.training import data, load_model, train_and_evaluate
+
+N = 60_000
+
+
+def _trained(name: str, config: ConfigDict) -> Rows:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        run = train_and_evaluate(config, folder)
+        apply_fn, variables = load_model(folder)
+    row = run.evaluation()
+    ours, papers = row["bound/samples_needed"], row["paper_bound/samples_needed"]
+    yield (
+        f"{name} after {config.epochs} epochs (test error {row['test_error']:.1%}): `samples_needed`",
+        f"{ours:.1e}, against {papers:.1e} for `paper_bound`: {papers / ours:.1e} times fewer",
+    )
+
+    dataset, variables, forward = data.load(config), jax.device_put(variables), jax.jit(apply_fn)
+    x, y = (np.resize(a, (N, *a.shape[1:])) for a in (dataset.x_train, dataset.y_train))
+
+    def bare(batch_size: int) -> tuple:
+        norms = lipmargin.measure(apply_fn, variables, x[:1])
+        return norms, [forward(variables, x[i : i + batch_size]) for i in range(0, N, batch_size)]
+
+    bares = (lambda size=size: bare(size) for size in (250, 2000))
+    full, *others = side_by_side(
+        lambda: lipmargin.analyze(apply_fn, variables, x, y), *bares, rounds=3
+    )
+    yield (
+        f"{name}: `analyze` on {N:,} examples",
+        f"{duration(full)}, {full / min(others):.2f} times a jitted forward pass plus `measure`",
+    )
+
+
+def run() -> Rows:
+    yield from _trained("MLP on MNIST", mlp(epochs=5))
+    yield from _trained("AlexNet 32 on CIFAR-10", alexnet(32, epochs=10, eval_every=10))
