@@ -163,7 +163,7 @@ def monitor(
     data_norm: ArrayLike | None = None,
     gamma: float | None = None,
     delta: float = 0.01,
-    steps: int = 2,
+    steps: int = 3,
     axis_name: Any = None,
 ) -> Monitor:
     """An `init` and `update` pair that follows a model's norms and margins through training.
@@ -230,7 +230,7 @@ def monitor(
 
 
 def complexity_penalty(
-    apply_fn: Callable, params: Any, example: Any, state: MonitorState, *, steps: int = 2
+    apply_fn: Callable, params: Any, example: Any, state: MonitorState, *, steps: int = 3
 ) -> tuple[jax.Array, MonitorState]:
     """An estimate of ln R_A to add to any loss, and the state for the next step.
 
