@@ -117,7 +117,8 @@ class Step:
             logits, statistics = self.classifier.train(variables, x, key)
             losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), y)
             loss = losses.mean(where=mask)
-            total = loss + 0.5 * numbers.l2 * _squared_kernels(params)
+            # A short batch takes a shorter step, or its noise would precede every evaluation.
+            total = losses.sum(where=mask) / len(mask) + 0.5 * numbers.l2 * _squared_kernels(params)
             # Without a penalty the monitor reads weights that are not being differentiated.
             watched = variables if self.recipe.with_penalty else state.variables
             monitor, row = observe(watched, jax.lax.stop_gradient(logits))

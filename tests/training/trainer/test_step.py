@@ -55,7 +55,7 @@ def assert_close(one, other):
 
 
 def by_hand(job, layer, update):
-    """Two epochs of softmax regression in float64, with the short last batch left short."""
+    """Two epochs of softmax regression in float64, in which every example weighs the same."""
     x, y = job.data.x_train.reshape(100, -1).astype(np.float64), job.data.y_train
     weights, losses = np.vstack([layer["kernel"], layer["bias"]]).astype(np.float64), []
     for epoch in range(2):
@@ -64,7 +64,7 @@ def by_hand(job, layer, update):
         for chosen in np.split(order, [30, 60, 90]):
             inputs = np.column_stack([x[chosen], np.ones(len(chosen))])
             chances, labels = softmax(inputs @ weights, axis=1), np.eye(10)[y[chosen]]
-            gradient = inputs.T @ (chances - labels) / len(chosen)
+            gradient = inputs.T @ (chances - labels) / 30
             gradient[:-1] += job.config.l2 * weights[:-1]
             weights = weights - update(gradient, len(losses))
             losses.append(-np.log(chances[labels == 1]).mean())
