@@ -121,7 +121,11 @@ def _parser() -> argparse.ArgumentParser:
         help="a field's values; repeat it for more fields",
     )
     sweep.add_argument(
-        "--shard", type=_shard, default=(0, 1), metavar="I/N", help="part I of N, counting from 0"
+        "--shard",
+        type=parse_shard,
+        default=(0, 1),
+        metavar="I/N",
+        help="part I of N, counting from 0",
     )
 
     plot = command("plot", _plot, "draw figures from runs, sweeps and saved reports")
@@ -138,7 +142,7 @@ def _levels(text: str) -> tuple[str, list[str]]:
     return name, [value.strip() for value in values.split(",")]
 
 
-def _shard(text: str) -> tuple[int, int]:
+def parse_shard(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not like 0/4")
     return int(match[1]), int(match[2])

@@ -84,16 +84,17 @@ def gaussians(key: jax.Array | None, size: int, stream: int = 0) -> np.ndarray |
 def _balancing_scales(product: Callable, probe: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Powers of two for before and after the product, which bring its norm near 1."""
 
-    def attempt(_: int, scales: tuple) -> tuple:
-        before = scales[0]
+    def attempt(state: tuple) -> tuple:
+        before = state[1]
         image = product(probe * before)
         peak = jnp.max(jnp.abs(image))
-        usable = (peak > 2.0**-40) & (peak < 2.0**40) | (before != 1)
-        retry = jnp.where(peak < 1, jnp.float32(2.0**64), jnp.float32(2.0**-64))
+        usable = (peak > 2.0**-40) & (peak < 2.0**40) & jnp.isfinite(image.sum()) | (before != 1)
+        retry = jnp.where(peak <= 2.0**-40, jnp.float32(2.0**64), jnp.float32(2.0**-64))
         after = jnp.clip(scaling.unit_scale(image), 2.0**-60, 2.0**60)
-        return jnp.where(usable, before, retry), after
+        return usable, jnp.where(usable, before, retry), after
 
-    return lax.fori_loop(0, 2, attempt, (jnp.float32(1), jnp.float32(1)))
+    one = jnp.float32(1)
+    return lax.while_loop(lambda state: ~state[0], attempt, (jnp.bool(False), one, one))[1:]
 
 
 def _by_squaring(gram: Callable, size: int) -> jax.Array:

@@ -92,7 +92,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, help="how many, in place of the preset's number")
     only = parser.add_mutually_exclusive_group()
     only.add_argument(
-        "--shard", type=cli._shard, metavar="I/N", help="train part I of N, from 0; draw nothing"
+        "--shard",
+        type=cli.parse_shard,
+        metavar="I/N",
+        help="train part I of N, from 0; draw nothing",
     )
     only.add_argument("--report", action="store_true", help="draw and judge; train nothing")
     parser.add_argument("--cumulative", action="store_true", help="in place of densities")

@@ -89,8 +89,8 @@ class Step:
             lambda numbers, params: self._optimizer(numbers, 0).init(params)
         )
         self.update = jax.jit(self._update)
-        self.advance = jit(self._advance, donate_argnums=(0, 1))
-        self.advance_by = jit(self._advance_by, donate_argnums=(0, 1))
+        in_place = functools.partial(jit, donate_argnums=(0, 1), compiler_options=_options(mesh))
+        self.advance, self.advance_by = in_place(self._advance), in_place(self._advance_by)
         self.has_errors = jit(self._has_errors)
 
     def init(self, numbers: Numbers) -> State:
@@ -173,6 +173,16 @@ class Step:
         if recipe.optimizer == "adam":
             return optax.adam(rate, numbers.momentum if recipe.with_momentum else 0.9)
         return optax.sgd(rate, numbers.momentum if recipe.with_momentum else None)
+
+
+def _options(mesh: Mesh) -> dict[str, str]:
+    """On one GPU, the monitor's many small kernels may run beside the step's own.
+
+    Capturing convolutions in the same CUDA graph is faster still, but fails with some of cuDNN's
+    algorithms.
+    """
+    one_gpu = mesh.size == 1 and mesh.local_devices[0].platform == "gpu"
+    return {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"} if one_gpu else {}
 
 
 def _with_plain_state(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -9,7 +9,7 @@ import importlib
 
 import jax
 import timing  # noqa: F401  (It defines --data_dir.)
-from absl import app, flags
+from absl import app, flags, logging
 
 BENCHMARKS = ["monitor", "tracking", "norms", "analysis", "interfaces", "sweeps"]
 _ONLY = flags.DEFINE_list("only", BENCHMARKS, "Which benchmarks to run.")
@@ -17,6 +17,7 @@ flags.DEFINE_string("resnet18", None, "The safetensors file of timm/resnet18.a1_
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
     for name in _ONLY.value:
         print(f"\n| {name} | Measured |\n|---|---|")

@@ -22,7 +22,7 @@ def _trained(name: str, config: ConfigDict) -> Rows:
     row = run.evaluation()
     ours, papers = row["bound/samples_needed"], row["paper_bound/samples_needed"]
     yield (
-        f"{name} after {config.epochs} epochs (test error {row['test_error']:.1%}): `samples_needed`",
+        f"{name}, {config.epochs} epochs, test error {row['test_error']:.1%}: `samples_needed`",
         f"{ours:.1e}, against {papers:.1e} for `paper_bound`: {papers / ours:.1e} times fewer",
     )
 

@@ -82,9 +82,11 @@ def run() -> Rows:
         arguments = _mlp, kernels, np.asarray(_normal(n, 64)), np.zeros(n, int)
         yield _row(f"`analyze`, small, {n:,} examples", lipmargin.analyze, *arguments, jit=False)
 
-    code = "import jax, time; t = time.perf_counter(); import lipmargin; print(time.perf_counter() - t)"
+    code = (
+        "import jax, timeit; print(timeit.timeit('import lipmargin; lipmargin.analyze', number=1))"
+    )
     yield (
-        "`import lipmargin` after jax",
+        "Importing and loading the library, after jax",
         duration(np.median([float(_python(code)) for _ in range(5)])),
     )
     code = "import lipmargin.cli, sys; sys.argv[1:] = ['--help']; lipmargin.cli.main()"

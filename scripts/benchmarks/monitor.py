@@ -38,22 +38,24 @@ def _repeated(step: Callable[[], None], count: int) -> Callable[[], list]:
     return lambda: [step() for _ in range(count)]
 
 
+def _overhead(ours: float, without: float) -> str:
+    return f"{duration(ours)} against {duration(without)} without: {ours / without - 1:+.1%}"
+
+
 def _trainer(name: str, config: ConfigDict) -> Rows:
     with tempfile.TemporaryDirectory() as scratch:
         full, steps = epochs(config, Path(scratch, "full"), monitored=True)
         bare, _ = epochs(config, Path(scratch, "bare"), monitored=False)
-        peers = [peer_steps.flax_step, peer_steps.torch_step] if config.model == "alexnet" else []
-        timed = [_repeated(peer(config.width, config.batch_size), steps) for peer in peers]
-        ours, without, *others = side_by_side(full, bare, *timed, rounds=11) / steps
-    yield (
-        f"{name}: a step with statistics",
-        f"{duration(ours)} against {duration(without)} without: {ours / without - 1:+.0%}",
-    )
-    for peer, seconds in zip(("stock Flax", "PyTorch"), others, strict=False):
-        yield (
-            f"{name}: against a bare step in {peer}",
-            f"{seconds / ours:.2f} times as fast as its {duration(seconds)}",
-        )
+        ours, without = side_by_side(full, bare, rounds=21) / steps
+        yield f"{name}: a step with statistics", _overhead(ours, without)
+        peers = {"stock Flax": peer_steps.flax_step, "PyTorch": peer_steps.torch_step}
+        for peer, make in peers.items() if config.model == "alexnet" else ():
+            theirs = _repeated(make(config.width, config.batch_size), steps)
+            ours, seconds = side_by_side(full, theirs) / steps
+            yield (
+                f"{name}: against a bare step in {peer}",
+                f"{seconds / ours:.2f} times as fast as its {duration(seconds)}",
+            )
 
 
 def resnet50_steps(batch_size: int, *, monitored: bool) -> Callable[[], jax.Array]:
@@ -99,13 +101,10 @@ def resnet50_steps(batch_size: int, *, monitored: bool) -> Callable[[], jax.Arra
 
 
 def run() -> Rows:
-    size = 1280 if on_cpu() else 10_000  # Short epochs let the contenders take turns often.
+    size = 1280 if on_cpu() else 6400  # Short epochs let the contenders take turns often.
     for width in (32, 64):
         yield from _trainer(f"AlexNet {width}", alexnet(width, train_size=size))
     yield from _trainer("MLP 784-512-512-10", mlp(train_size=12_800))
     if not on_cpu():
         ours, without = side_by_side(*(resnet50_steps(256, monitored=m) for m in (True, False))) / 5
-        yield (
-            "ResNet-50 in bfloat16, batch 256: a step with statistics",
-            f"{duration(ours)} against {duration(without)} without: {ours / without - 1:+.0%}",
-        )
+        yield "ResNet-50, bfloat16, batch 256: a step with statistics", _overhead(ours, without)

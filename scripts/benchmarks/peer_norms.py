@@ -1,6 +1,6 @@
 """Published methods for a convolution's norm, in PyTorch as their authors have them.
 
-Each takes an HWIO kernel, the side of its square input and its stride. The padding is half a kernel.
+Each takes an HWIO kernel, the side of its square input and its stride, and pads by half a kernel.
 """
 
 import numpy as np

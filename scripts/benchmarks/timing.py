@@ -23,8 +23,12 @@ def once(function: Callable[[], Any]) -> float:
 
 
 def side_by_side(*functions: Callable[[], Any], rounds: int = 9) -> np.ndarray:
-    """Each function's median seconds. They take turns, after one call each that is not counted."""
-    return np.median([list(map(once, functions)) for _ in range(rounds + 1)][1:], axis=0)
+    """Each function's median seconds, in shuffled turns, after a round that is not counted."""
+    rng, seconds = np.random.default_rng(0), np.zeros((rounds + 1, len(functions)))
+    for row in seconds:
+        for i in rng.permutation(len(functions)):
+            row[i] = once(functions[i])
+    return np.median(seconds[1:], axis=0)
 
 
 def duration(seconds: float) -> str:

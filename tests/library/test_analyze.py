@@ -1,6 +1,7 @@
 import tracemalloc
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,13 @@ from oracles import complexity, mlp, mlp_kernels, normal
 import lipmargin
 
 KERNELS, X, LABELS = mlp_kernels(6, 8, 3), normal(7, 101, 6), np.arange(101) % 3
+
+
+@pytest.fixture(autouse=True)
+def _exact_products():
+    """Margins have the model's own precision, which on a GPU is TF32 by default."""
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 def expected_margins(x, labels):
