@@ -17,7 +17,7 @@ from lipmargin.network.model import Model, Weights
 
 _BATCHES_IN_FLIGHT = 4
 _LARGEST_BATCH = 2048
-_BATCH_ENTRIES = {"cpu": 2**20}  # Small batches stay in a CPU's cache.
+_BATCH_ENTRIES = {"cpu": 2**18}  # Small batches stay in a CPU's cache.
 _ACCELERATOR_BATCH_ENTRIES = 2**23
 
 Batch = tuple[Any, np.ndarray]

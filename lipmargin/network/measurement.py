@@ -117,7 +117,6 @@ def assemble(network: Network, layers: list[LayerNorms], totals: Totals | None) 
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3, 4))
 def _intervals(
     operator: Linear, kernels: jax.Array, randomness: jax.Array, rtol: float, delta: float
 ) -> Interval:
@@ -128,7 +127,17 @@ def _intervals(
 
 
 _kernels = jax.jit(Network.kernels, static_argnums=0, static_argnames="is_reference")
-_summarize = jax.jit(summarize, static_argnums=0)
+
+
+@functools.cache
+def _stages(untuned: bool) -> tuple[Callable, Callable]:
+    """On a GPU, tuning each product takes most of a first call, and saves a tenth of later ones.
+    Only an outermost `jit` can turn that off."""
+    options = {"xla_gpu_enable_triton_gemm": False} if untuned else None
+    return (
+        jax.jit(_intervals, static_argnums=(0, 3, 4), compiler_options=options),
+        jax.jit(summarize, static_argnums=0, compiler_options=options),
+    )
 
 
 def measure_network(
@@ -143,11 +152,16 @@ def measure_network(
     kernels, reference = _kernels(network, weights), read_reference(reference, weights)
     references = reference and _kernels(network, reference, is_reference=True)
     drawn = jax.device_put(randomness(max(min(operator.shape) for operator in network.stacks)))
+    traced = any(
+        isinstance(x, jax.core.Tracer)
+        for x in jax.tree.leaves((kernels, references, drawn, weights))
+    )
+    of_stack, of_network = _stages(untuned=jax.default_backend() == "gpu" and not traced)
     spectral = [
-        _intervals(operator, stack, drawn, rtol, delta)
+        of_stack(operator, stack, drawn, rtol, delta)
         for operator, stack in zip(network.stacks, kernels, strict=True)
     ]
-    return assemble(network, *_summarize(network, weights, kernels, references, spectral))
+    return assemble(network, *of_network(network, weights, kernels, references, spectral))
 
 
 def measure(

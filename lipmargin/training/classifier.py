@@ -26,8 +26,7 @@ class Classifier:
 
     Attributes:
         example: a batch of one input, as a shape and a dtype.
-        apply_fn: `(variables, x) -> logits`, in inference mode. It stays one object, since
-            `analyze` compiles once for each.
+        apply_fn: `(variables, x) -> logits`, in inference mode.
         init: `(key) -> variables`, which depend on no data.
         shapes: the variables' shapes and dtypes.
     """

@@ -16,7 +16,8 @@ N = 60_000
 
 
 def _trained(name: str, config: ConfigDict) -> Rows:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
+    with tempfile.TemporaryDirectory() as folder, quiet[0], quiet[1]:
         run = train_and_evaluate(config, folder)
         apply_fn, variables = load_model(folder)
     row = run.evaluation()
@@ -33,7 +34,7 @@ def _trained(name: str, config: ConfigDict) -> Rows:
         norms = lipmargin.measure(apply_fn, variables, x[:1])
         return norms, [forward(variables, x[i : i + batch_size]) for i in range(0, N, batch_size)]
 
-    bares = (lambda size=size: bare(size) for size in (250, 2000))
+    bares = (lambda size=size: bare(size) for size in (50, 250, 2000))
     full, *others = side_by_side(
         lambda: lipmargin.analyze(apply_fn, variables, x, y), *bares, rounds=3
     )

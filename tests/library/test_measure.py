@@ -95,6 +95,16 @@ def test_new_weights_compile_nothing_and_are_never_stale():
     assert norms.group == pytest.approx(group(closed_over[0]))
 
 
+def test_a_gpus_compiler_options_are_known_and_only_outermost(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+    def scaled(factor):
+        return factor * lipmargin.measure(mlp, [2 * EYE], X).log_lipschitz
+
+    for function in (scaled, jax.jit(scaled), jax.grad(scaled)):
+        assert float(function(1.0)) == pytest.approx(np.log(2), abs=1e-4)
+
+
 def test_with_64_bit_types():
     kernels = [np.float64(kernel) for kernel in mlp_kernels(40, 40, 2)]
     with jax.enable_x64():
