@@ -48,9 +48,10 @@ def _along_axis(shape: tuple[int, ...], dtype: Any, axis: int) -> list[Pattern]:
 
 
 def _uncast(program: Program, value: Value) -> Value:
-    """The value before any conversions to a floating type."""
-    while (op := program.producer.get(value)) and op.name == "convert_element_type":
-        if not jnp.issubdtype(value.dtype, jnp.floating):
+    """The value before any conversions to a floating type, and any broadcast of a scalar."""
+    while op := program.producer.get(value):
+        casts = op.name == "convert_element_type" and jnp.issubdtype(value.dtype, jnp.floating)
+        if not (casts or (op.name == "broadcast_in_dim" and op.inputs[0].shape == ())):
             break
         value = op.inputs[0]
     return value
