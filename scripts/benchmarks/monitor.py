@@ -51,7 +51,7 @@ def _trainer(name: str, config: ConfigDict) -> Rows:
         peers = {"stock Flax": peer_steps.flax_step, "PyTorch": peer_steps.torch_step}
         for peer, make in peers.items() if config.model == "alexnet" else ():
             theirs = _repeated(make(config.width, config.batch_size), steps)
-            ours, seconds = side_by_side(full, theirs) / steps
+            ours, seconds = side_by_side(full, theirs, pause=0.3) / steps
             yield (
                 f"{name}: against a bare step in {peer}",
                 f"{seconds / ours:.2f} times as fast as its {duration(seconds)}",

@@ -55,13 +55,13 @@ def _resnet18() -> Rows:
     model, example = resnets.ResNet(), np.zeros((1, 224, 224, 3), np.float32)
     first = once(lambda: lipmargin.measure(model.apply, variables, example))
 
-    tight, loose = measured(layers, 1e-3), measured(layers, 0.07)
+    tight, loose = measured(layers, 1e-3), measured(layers, 0.085)
     peers = [
         lambda method=method: np.array([method(*layer) for layer in layers])
         for method in (peer_norms.gram_iteration, peer_norms.power_steps)
     ]
     truth = measured(layers, 2e-4)()[:, 0]
-    seconds = side_by_side(tight, loose, *peers, rounds=3)
+    seconds = side_by_side(tight, loose, *peers, rounds=3, pause=0.3)
     values = tight()[:, 1], loose()[:, 0], peers[0](), peers[1]()
     upper, lower, gram, power = (
         f"{np.prod(value / truth):.4f} in {duration(time)}"
@@ -72,7 +72,7 @@ def _resnet18() -> Rows:
         f"{upper}; Gram iteration {gram}: {seconds[2] / seconds[0]:.1f} times as fast",
     )
     yield (
-        "The same, lower ends at `rtol=0.07`",
+        "The same, lower ends at `rtol=0.085`",
         f"{lower}; 100 power steps {power}: {seconds[3] / seconds[1]:.1f} times faster",
     )
     doubled = jax.tree.map(lambda x: 2 * x, variables)
@@ -100,12 +100,12 @@ def _dense(name: str, matrix: np.ndarray) -> Rows:
         lambda: lipmargin.spectral_norm(on_device),
         lambda: lipmargin.spectral_norm(on_device, rtol=0.03),
         lambda: svds(tol=tolerance),
-        rounds=5,
+        pause=0.3,
     )
     yield (
         f"Dense 4096x4096, {name}",
         f"interval {duration(interval)}, {full / interval:.0f} times faster than an SVD; lower end "
-        f"to {error:.0e} in {duration(lower)}, {peer / lower:.1f} times faster than `svds`",
+        f"to {error:.0e} in {duration(lower)}, {peer / lower:.1f} times as fast as `svds`",
     )
 
 

@@ -22,11 +22,15 @@ def once(function: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def side_by_side(*functions: Callable[[], Any], rounds: int = 9) -> np.ndarray:
-    """Each function's median seconds, in shuffled turns, after a round that is not counted."""
+def side_by_side(*functions: Callable[[], Any], rounds: int = 9, pause: float = 0) -> np.ndarray:
+    """Each function's median seconds, in shuffled turns, after a round that is not counted.
+
+    Another library's idle threads keep spinning for a while: a `pause` lets them fall asleep.
+    """
     rng, seconds = np.random.default_rng(0), np.zeros((rounds + 1, len(functions)))
     for row in seconds:
         for i in rng.permutation(len(functions)):
+            time.sleep(pause)
             row[i] = once(functions[i])
     return np.median(seconds[1:], axis=0)
 
