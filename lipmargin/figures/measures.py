@@ -33,6 +33,11 @@ MEASURES = {
 }
 
 
+def evaluated(runs: Iterable[Run]) -> list[Run]:
+    """The runs that have measures to show."""
+    return [run for run in runs if run.evaluations and run.status != "diverged"]
+
+
 def describe(measure: str) -> Measure:
     return MEASURES.get(measure, Measure(measure))
 

@@ -29,7 +29,7 @@ def plot_sweep(ax: Axes, runs: Sequence[Run], field: str, measure: str) -> None:
     place = _place_levels(ax, {run.config[field] for run in runs})
     groups = naming.grouped(runs, [name for name in naming.differing_fields(runs) if name != field])
     for i, (label, color, group) in enumerate(canvas.colored(groups)):
-        ended = [run for run in group if run.status != "diverged" and run.evaluations]
+        ended = measures.evaluated(group)
         x = np.array([place[run.config[field]] for run in ended])
         y = np.array([measures.value(run.evaluation(), measure) for run in ended])
         _draw_spread(ax, x, y, label, color, listed=len(groups) > 1)
@@ -83,7 +83,7 @@ def _place_levels(ax: Axes, values: set[Any]) -> dict[Any, float]:
 
 def plot_rank_correlations(ax: Axes, runs: Sequence[Run]) -> None:
     """Spearman's correlation of each measure with test minus training error, at the runs' ends."""
-    ended = [run for run in runs if run.status != "diverged" and run.evaluations]
+    ended = measures.evaluated(runs)
     rows = [run.evaluation() for run in ended]
     gaps = np.array([measures.value(row, "excess_risk") for row in rows])
     names = [measures.describe(measure).name for measure in _CORRELATED]

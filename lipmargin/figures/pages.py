@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from lipmargin import Report
-from lipmargin.figures import canvas, naming, of_reports, of_runs, of_sweeps
+from lipmargin.figures import canvas, measures, naming, of_reports, of_runs, of_sweeps
 from lipmargin.figures.canvas import Labelled, figure
 from lipmargin.runs import Run, is_run, load_run
 
@@ -27,13 +27,15 @@ def save_run_figure(workdir: PathLike) -> None:
 def save_sweep_figures(workdir: PathLike, runs: Sequence[Run], fields: Sequence[str]) -> None:
     """Writes the figures that compare `runs`, whose configs differ in `fields`."""
     _sweep_pages(Path(workdir), runs, fields)
-    _comparison_pages(Path(workdir), naming.grouped(_evaluated(runs), fields), {}, cumulative=False)
+    _comparison_pages(
+        Path(workdir), naming.grouped(measures.evaluated(runs), fields), {}, cumulative=False
+    )
 
 
 def plot(paths: Iterable[PathLike], out_dir: PathLike, cumulative: bool = False) -> None:
     """Draws every figure that applies to these runs, sweeps and saved reports into `out_dir`."""
     out, (runs, reports) = Path(out_dir).expanduser(), _load(paths)
-    evaluated, fields = _evaluated(runs), naming.differing_fields(runs)
+    evaluated, fields = measures.evaluated(runs), naming.differing_fields(runs)
     if not evaluated and not reports:
         raise ValueError("there is nothing to plot: each run diverged or has no evaluation yet")
     groups = naming.grouped(evaluated, fields)
@@ -92,7 +94,7 @@ def _sweep_pages(out: Path, runs: Sequence[Run], fields: Sequence[str]) -> None:
             shown = "test_error", "lipschitz", "normalized_margin"
             for ax, measure in zip(axes, shown, strict=True):
                 of_sweeps.plot_sweep(ax, runs, field, measure)
-    if len(_evaluated(runs)) > 2:
+    if len(measures.evaluated(runs)) > 2:
         with figure(out / "correlations") as (ax,):
             of_sweeps.plot_rank_correlations(ax, runs)
 
@@ -157,10 +159,6 @@ def _corrupted_page(path: Path, groups: Mapping[str, list[Run]], cumulative: boo
         for ax, (title, runs) in zip(axes, panels.items(), strict=True):
             of_runs.plot_corrupted_margins(ax, runs, cumulative=cumulative)
             ax.set_title(title, parse_math=False)
-
-
-def _evaluated(runs: Iterable[Run]) -> list[Run]:
-    return [run for run in runs if run.evaluations and run.status != "diverged"]
 
 
 def _some(groups: Mapping[str, T], most: int = MAX_SETTINGS) -> dict[str, T]:
