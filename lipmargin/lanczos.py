@@ -1,14 +1,15 @@
 """Estimates from below of an operator's norm and top singular vector, from a warm start."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from lipmargin import scaling
+from lipmargin import scaling, stacks
 
 _MOMENTUM = 0.9
 _NOISE = 1e-2
@@ -27,12 +28,22 @@ class Operator(Hashable, Protocol):
     def terms(self) -> int:
         """The most terms that it or its adjoint sums for one output."""
 
+    @property
+    def batches_well(self) -> bool:
+        """Whether a stack's products are faster under `vmap` than in turn."""
+
     def apply(self, weights: Any, x: jax.Array) -> jax.Array: ...
 
     def adjoint(self, weights: Any, y: jax.Array) -> jax.Array: ...
 
 
-class Bidiagonal(NamedTuple):
+def from_smaller_side(operator: Operator, weights: Any) -> tuple[Callable, Callable]:
+    """The operator and its adjoint, the one with the smaller input first."""
+    both = functools.partial(operator.apply, weights), functools.partial(operator.adjoint, weights)
+    return both if operator.shape[0] <= operator.shape[1] else both[::-1]
+
+
+class _Bidiagonal(NamedTuple):
     """`scale * A^T U = V B^T`, where B has `alphas` on its diagonal and `betas` above it."""
 
     alphas: jax.Array
@@ -59,26 +70,35 @@ def warm_start(latest: jax.Array, earlier: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(ahead), ahead, 0) + _NOISE * noise(ahead.size)
 
 
-def bidiagonalize(
-    operator: Operator, weights: Any, vector: jax.Array, steps: int, *, unroll: bool = True
-) -> tuple[Bidiagonal, jax.Array]:
+def _zero_like(arrays: Any) -> jax.Array:
+    """For a loop's carry, which under `shard_map` must differ between devices as these do."""
+    zeros = (jnp.zeros_like(x, jnp.float32, ()) for x in jax.tree.leaves(arrays))
+    return sum(zeros, start=jnp.float32(0))
+
+
+def _bidiagonalize(
+    operator: Operator, steps: int, unroll: bool, weights: Any, vector: jax.Array
+) -> tuple[_Bidiagonal, jax.Array]:
     """Golub-Kahan steps from a vector, and their right basis V."""
-    v, _ = scaling.normalize(vector)
-    image = operator.apply(weights, v)
-    scale = scaling.unit_scale(image)
-    v += jnp.zeros_like(scale)  # Under shard_map, it now differs between devices as the weights do.
 
-    def step(carry: tuple, _: None) -> tuple[tuple, tuple]:
-        residual, v = carry
-        u, alpha = scaling.normalize(residual)
+    def step(carry: tuple, first: jax.Array) -> tuple[tuple, tuple]:
+        u, v, beta, scale = carry
+        image = operator.apply(weights, v)
+        scale = jnp.where(first, scaling.unit_scale(image), scale)
+        u, alpha = scaling.normalize(image * scale - beta * u)
         v, beta = scaling.normalize(operator.adjoint(weights, u) * scale - alpha * v)
-        return (operator.apply(weights, v) * scale - beta * u, v), (alpha, beta, v)
+        return (u, v, beta, scale), (alpha, beta, v)
 
-    _, (alphas, betas, basis) = lax.scan(step, (image * scale, v), length=steps, unroll=unroll)
-    return Bidiagonal(alphas, betas, scale), jnp.concatenate([v[None], basis])
+    zero = _zero_like((weights, vector))
+    start = scaling.normalize(vector)[0] + zero
+    carry = jnp.broadcast_to(zero, operator.shape[1:]), start, zero, zero
+    (*_, scale), (alphas, betas, basis) = lax.scan(
+        step, carry, np.arange(steps) == 0, unroll=unroll
+    )
+    return _Bidiagonal(alphas, betas, scale), jnp.concatenate([start[None], basis])
 
 
-def ritz(bidiagonal: Bidiagonal) -> tuple[jax.Array, jax.Array]:
+def _ritz(bidiagonal: _Bidiagonal) -> tuple[jax.Array, jax.Array]:
     """The best norm estimate in the span of V, and its vector's coordinates in V.
 
     Repeated squaring stands in for an SVD, which is slow for tiny matrices on accelerators.
@@ -97,22 +117,45 @@ def ritz(bidiagonal: Bidiagonal) -> tuple[jax.Array, jax.Array]:
     return length / scale, coordinates
 
 
-def combine(coordinates: jax.Array, basis: jax.Array) -> jax.Array:
+def _combine(coordinates: jax.Array, basis: jax.Array) -> jax.Array:
     """The unit vector with these coordinates in V, pointing the start's way so that runs agree."""
     vector = jnp.sum(coordinates[:, None] * basis, axis=0)
     return scaling.normalize(vector)[0] * jnp.where(jnp.sum(vector * basis[0]) < 0, -1, 1)
 
 
-def top_vector(operator: Operator, weights: Any, products: int | jax.Array) -> jax.Array:
-    """The top right singular vector from a cold start, by about this many restarted steps."""
+def refine(
+    operators: Sequence[Operator],
+    weights: Sequence[Any],
+    vectors: Sequence[jax.Array],
+    steps: int,
+    *,
+    unroll: bool,
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Each stack's norm estimates and top vectors, after `steps` steps from these vectors."""
+    bidiagonals, bases = [], []
+    for operator, *own in zip(operators, *lax.stop_gradient((weights, vectors)), strict=True):
+        one = functools.partial(_bidiagonalize, operator, steps, unroll)
+        bidiagonal, basis = stacks.over(one, *own, in_turn=not operator.batches_well)
+        bidiagonals.append(bidiagonal)
+        bases.append(basis)
+    norms, coordinates = jax.vmap(_ritz)(stacks.join(bidiagonals))
+    combined = map(jax.vmap(_combine), stacks.split(coordinates, bases), bases)
+    return stacks.split(norms, bases), list(combined)
 
-    def restart(_: int, vector: jax.Array) -> jax.Array:
-        bidiagonal, basis = bidiagonalize(operator, weights, vector, _RESTART_STEPS, unroll=False)
-        return combine(ritz(bidiagonal)[1], basis)
 
-    first = noise(operator.shape[0])
-    start = first + jnp.zeros_like(operator.apply(weights, first), shape=())  # For shard_map.
-    return lax.fori_loop(0, products // _RESTART_STEPS + 1, restart, start)
+def top_vectors(
+    operators: Sequence[Operator], weights: Sequence[Any], products: int | jax.Array
+) -> list[jax.Array]:
+    """Each stack's top right singular vectors from a cold start, by about this many steps."""
+
+    def restart(_: int, vectors: list[jax.Array]) -> list[jax.Array]:
+        return refine(operators, weights, vectors, _RESTART_STEPS, unroll=False)[1]
+
+    starts = [
+        jnp.tile(noise(operator.shape[0]), (stacks.depth(stack), 1)) + _zero_like(stack)
+        for operator, stack in zip(operators, weights, strict=True)
+    ]
+    return lax.fori_loop(0, products // _RESTART_STEPS + 1, restart, starts)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -130,3 +173,17 @@ def _with_gradient_jvp(operator: Operator, primals: tuple, tangents: tuple) -> t
     unit, _ = scaling.normalize(vector)
     _, slope = jax.jvp(lambda w: scaling.norm(operator.apply(w, unit)), (weights,), tangents[:1])
     return value, jax.tree.map(lambda _: slope, value)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def with_cold_gradient(operator: Operator, stack: Any, products: jax.Array, values: Any) -> Any:
+    """`with_gradient` over a stack, at `top_vectors` that are sought only for a derivative."""
+    return values
+
+
+@with_cold_gradient.defjvp
+def _with_cold_gradient_jvp(operator: Operator, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    stack, products, values = primals
+    (vectors,) = top_vectors([operator], [stack], products)
+    attach = functools.partial(with_gradient, operator)
+    return jax.jvp(lambda s: stacks.over(attach, s, vectors, values), (stack,), tangents[:1])

@@ -65,6 +65,7 @@ class LinearFunction:
     """An operator whose weights are the arrays that the function closes over."""
 
     program: Program
+    batches_well = False
 
     @property
     def shape(self) -> tuple[int, int]:

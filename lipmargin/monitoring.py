@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from lipmargin import classification, lanczos
+from lipmargin import classification, lanczos, stacks
 from lipmargin.bounds import theorem
 from lipmargin.intervals import Interval
 from lipmargin.network import measurement, model
 from lipmargin.network.graph import Network, read_network
-from lipmargin.network.measurement import Measurement, Totals, over_stack
+from lipmargin.network.measurement import Measurement, Totals
 from lipmargin.operators import Diagonal, Linear
 
 _COLD_START_PRODUCTS = 80
@@ -38,49 +38,44 @@ class Monitor(NamedTuple):
     """`update(state, params, logits=None, labels=None, mask=None)` returns `(state, row)`."""
 
 
+def _iterated(network: Network) -> dict[int, Linear]:
+    """The stacks that need a vector, by their place. A learned scale's norm needs none."""
+    return {i: op for i, op in enumerate(network.stacks) if not isinstance(op, Diagonal)}
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _initial_state(
     network: Network, weights: model.Weights, reference: model.Weights | None
 ) -> MonitorState:
-    def cold_start(operator: Linear, kernels: jax.Array) -> jax.Array:
-        if isinstance(operator, Diagonal):
-            return jnp.zeros((len(kernels), 1), jnp.float32)
-        return lax.map(lambda k: lanczos.top_vector(operator, k, _COLD_START_PRODUCTS), kernels)
-
-    vectors = list(map(cold_start, network.stacks, lax.stop_gradient(network.kernels(weights))))
+    kernels, iterated = network.kernels(weights), _iterated(network)
+    vectors = [jnp.zeros((len(stack), 1), jnp.float32) for stack in kernels]
+    if iterated:
+        own = [kernels[i] for i in iterated]
+        found = lanczos.top_vectors(list(iterated.values()), own, _COLD_START_PRODUCTS)
+        for i, stack in zip(iterated, found, strict=True):
+            vectors[i] = stack
     references = reference and network.kernels(reference, is_reference=True)
     return MonitorState(vectors, [jnp.copy(stack) for stack in vectors], references)
-
-
-def _bidiagonalize(operator: Linear, kernels: jax.Array, starts: jax.Array, steps: int) -> tuple:
-    one = functools.partial(lanczos.bidiagonalize, operator, steps=steps)
-    if operator.convolves_on_cpu and len(kernels) > 1:  # In a batch, they take twice as long.
-        return lax.map(lambda pair: one(*pair), (kernels, starts))
-    return over_stack(one, kernels, starts)
 
 
 def _refine(
     network: Network, kernels: list[jax.Array], vectors: list[jax.Array], steps: int
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Each stack's norm estimates and next vectors. All layers share one small eigenproblem."""
-    iterated = {
-        i: _bidiagonalize(operator, *lax.stop_gradient((kernels[i], vectors[i])), steps)
+    """Each stack's norm estimates and next vectors."""
+    norms = {
+        i: jax.vmap(operator.spectral_norm)(kernels[i])
         for i, operator in enumerate(network.stacks)
-        if not isinstance(operator, Diagonal)
+        if isinstance(operator, Diagonal)
     }
-    if iterated:
-        joined = jax.tree.map(lambda *x: jnp.concatenate(x), *(b for b, _ in iterated.values()))
-        values, coordinates = jax.vmap(lanczos.ritz)(joined)
-    norms, vectors, done = [], list(vectors), 0
-    for i, operator in enumerate(network.stacks):
-        if isinstance(operator, Diagonal):
-            norms.append(jax.vmap(operator.spectral_norm)(kernels[i]))
-            continue
-        own = slice(done, done := done + len(kernels[i]))
-        vectors[i] = jax.vmap(lanczos.combine)(coordinates[own], iterated[i][1])
-        attach = functools.partial(lanczos.with_gradient, operator)
-        norms.append(over_stack(attach, kernels[i], vectors[i], values[own]))
-    return norms, vectors
+    vectors = list(vectors)
+    if iterated := _iterated(network):
+        own = [kernels[i] for i in iterated], [vectors[i] for i in iterated]
+        unroll = jax.default_backend() != "cpu"
+        found = lanczos.refine(list(iterated.values()), *own, steps, unroll=unroll)
+        for i, values, vectors[i] in zip(iterated, *found, strict=True):
+            attach = functools.partial(lanczos.with_gradient, iterated[i])
+            norms[i] = stacks.over(attach, kernels[i], vectors[i], values)
+    return [norms[i] for i in range(len(norms))], vectors
 
 
 def _estimate(

@@ -10,12 +10,16 @@ def peak(x: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(x)) + jnp.sum(0 * x)
 
 
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """Exactly, for int32 exponents from -126 to 127."""
+    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+
+
 def unit_scale(x: jax.Array) -> jax.Array:
     """The power of two that brings the largest entry of a float32 array to about 1."""
     largest = lax.stop_gradient(jnp.max(jnp.abs(x), initial=0))
-    biased_exponent = jnp.clip(lax.bitcast_convert_type(largest, jnp.int32) >> 23, 1, 253)
-    scale = lax.bitcast_convert_type((254 - biased_exponent) << 23, jnp.float32)
-    return jnp.where(largest == 0, 1, scale)
+    exponent = (lax.bitcast_convert_type(largest, jnp.int32) >> 23) - 127
+    return jnp.where(largest == 0, 1, power_of_two(-jnp.clip(exponent, -126, 126)))
 
 
 def sqrt(squares: jax.Array) -> jax.Array:

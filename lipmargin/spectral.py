@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from lipmargin import intervals, lanczos, linear_function, operators, scaling
+from lipmargin import intervals, lanczos, linear_function, operators, scaling, stacks
 from lipmargin.intervals import Interval
 
 
@@ -24,6 +24,8 @@ def _read(op: ArrayLike | Callable, example: Any) -> tuple[lanczos.Operator, Any
 
 @functools.partial(jax.jit, static_argnums=0)
 def _has_offset(operator: lanczos.Operator, weights: Any) -> jax.Array:
+    """Raises for a function without an adjoint, which is not even affine."""
+    operator.adjoint(weights, jnp.zeros(operator.shape[1], jnp.float32))
     return jnp.any(jnp.abs(operator.apply(weights, jnp.zeros(operator.shape[0], jnp.float32))) > 0)
 
 
@@ -37,6 +39,14 @@ def _if_linear(operator: lanczos.Operator, weights: Any, norms: Any) -> Any:
     if affine:
         raise ValueError("The function is affine, not linear: leave out its bias.")
     return norms
+
+
+@functools.partial(jax.jit, static_argnames=("operator", "rtol", "delta"))
+def _interval(
+    operator: lanczos.Operator, weights: Any, randomness: jax.Array, rtol: float, delta: float
+) -> Interval:
+    (ends,) = intervals.of_stacks([operator], [stacks.of_one(weights)], randomness, rtol, delta)
+    return stacks.only(ends)
 
 
 def spectral_norm(
@@ -63,10 +73,8 @@ def spectral_norm(
     """
     intervals.check_tolerances(rtol, delta)
     operator, weights = _read(op, example)
-    randomness = intervals.gaussians(key, min(operator.shape))
-    return _if_linear(
-        operator, weights, intervals.interval(operator, weights, randomness, rtol, delta)
-    )
+    ends = _interval(operator, weights, intervals.gaussians(key, [operator]), rtol, delta)
+    return _if_linear(operator, weights, ends)
 
 
 @functools.partial(jax.jit, static_argnames=("operator", "steps", "transposed"))

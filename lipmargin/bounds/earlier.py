@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from lipmargin import scaling
+from lipmargin import scaling, stacks
 from lipmargin.bounds.covering import log_network_size
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Measurement
@@ -33,8 +33,9 @@ def _entrywise_norms(network: Network, weights: Weights) -> tuple[jax.Array, jax
         scale = scaling.unit_scale(kernel)
         return operator.frobenius_norm(kernel * scale) / scale, operator.max_row_sum(kernel)
 
-    stacks = zip(network.stacks, network.kernels(weights), strict=True)
-    return network.in_layer_order([jax.vmap(functools.partial(norms, op))(k) for op, k in stacks])
+    pairs = zip(network.stacks, network.kernels(weights), strict=True)
+    found = [stacks.over(functools.partial(norms, operator), stack) for operator, stack in pairs]
+    return network.in_layer_order(stacks.join(found))
 
 
 def _relu_chain_terms(

@@ -87,6 +87,18 @@ class _Table:
         return lax.scan(visit, table, (*rows, own, constants), unroll=count <= _MOST_UNROLLED)[0]
 
 
+def _norms(arrays: list[jax.Array]) -> jax.Array:
+    """Arrays of about one size are padded and measured together, which compiles sooner."""
+    classes = np.array([array.size.bit_length() // 4 for array in arrays])
+    found = [jnp.zeros(0, jnp.float32)]
+    for size_class in np.unique(classes):
+        chosen = [arrays[i].ravel() for i in np.flatnonzero(classes == size_class)]
+        width = max(map(len, chosen))
+        padded = [lax.pad(x, jnp.float32(0), [(0, width - len(x), 0)]) for x in chosen]
+        found.append(jax.vmap(scaling.norm)(jnp.stack(padded)))
+    return jnp.concatenate(found)[np.argsort(np.argsort(classes, kind="stable"))]
+
+
 def gains(network: Network, weights: Weights, spectral_norms: jax.Array) -> Gains:
     """The gains of a network whose layers have these norms."""
     table, values = _Table(network), network.model.evaluation(weights)
@@ -101,7 +113,8 @@ def gains(network: Network, weights: Weights, spectral_norms: jax.Array) -> Gain
     factors = {output: step.factor(values) for output, step in steps if step.factor}
     own = jnp.concatenate([spectral_norms, jnp.array([*factors.values()], jnp.float32)])
     biases = [(output, bias) for output, step in steps for bias in step.biases]
-    norms = jnp.array([bias.norm(values, weights) for _, bias in biases], jnp.float32)
+    norms = _norms([bias.array(values, weights) for _, bias in biases])
+    norms *= np.array([bias.spread for _, bias in biases], np.float32)
     norms *= 1 + scaling.rounding_allowance(max((bias.entries for _, bias in biases), default=0))
     found = table.propagate(
         per_node([*layers, *factors], log(own)),

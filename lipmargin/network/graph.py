@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from lipmargin.network import batch, layers, patterns, steps
 from lipmargin.network.model import Model, Weights, read_model
@@ -68,11 +69,10 @@ class Network:
             for indices in self.stacks.values()
         ]
 
-    def in_layer_order(self, stacked: list[Any]) -> Any:
-        """Joins one result for each of the `stacks` into one for all layers."""
-        order = [index for indices in self.stacks.values() for index in indices]
-        inverse = jnp.array(sorted(range(len(order)), key=order.__getitem__))
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts)[inverse], *stacked)
+    def in_layer_order(self, joined: Any) -> Any:
+        """From results that are joined stack by stack."""
+        inverse = np.argsort([index for indices in self.stacks.values() for index in indices])
+        return jax.tree.map(lambda x: x[inverse], joined)
 
     @functools.cached_property
     def obstacle(self) -> str | None:

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lipmargin.convolution import Axis
 from lipmargin.network import padding
 from lipmargin.network.axes import after_reshape, only_reshapes
 from lipmargin.network.model import Model
-from lipmargin.operators import Axis, Diagonal, Linear
+from lipmargin.operators import Diagonal, Linear
 from lipmargin.program import Evaluation, Op, Value
 
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import intervals, logs, scaling
+from lipmargin import intervals, logs, scaling, stacks
 from lipmargin.intervals import Interval
 from lipmargin.network.gains import Gains, gains
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.model import Weights, read_reference
-from lipmargin.operators import Diagonal, Linear
+from lipmargin.operators import Linear
 
 
 class LayerNorms(NamedTuple):
@@ -62,18 +62,10 @@ class Measurement:
         return self.totals.complexity
 
 
-def over_stack(function: Callable, *stacks: Any) -> Any:
-    """`vmap`, except over a stack of one, where batched products would only be slower."""
-    if len(jax.tree.leaves(stacks)[0]) > 1:
-        return jax.vmap(function)(*stacks)
-    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacks)))
-
-
 def _distances(
-    operator: Linear, kernel: jax.Array, spectral: Interval
+    operator: Linear, kernel: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    scale = scaling.unit_scale(spectral.upper)
-    return operator.group_norm(kernel * scale) / scale, operator.atom_norm(kernel * scale) / scale
+    return operator.group_norm(kernel * scale), operator.atom_norm(kernel * scale)
 
 
 def _exposed(log: jax.Array) -> jax.Array:
@@ -91,18 +83,19 @@ def summarize(
     kernels: list[jax.Array],
     references: list[jax.Array] | None,
     spectral: list[Interval],
-) -> tuple[list[LayerNorms], Totals | None]:
-    """Completes the stacks' spectral norms, be they intervals or estimates."""
+) -> tuple[LayerNorms, Totals | None]:
+    """Completes the stacks' spectral norms, be they intervals or estimates, for all layers."""
     moved = kernels if references is None else map(jnp.subtract, kernels, references)
-    stacks = zip(network.stacks, moved, spectral, strict=True)
-    distances = [over_stack(functools.partial(_distances, op), *stack) for op, *stack in stacks]
-    (lower, upper), (groups, atoms) = network.in_layer_order(
-        [*zip(spectral, distances, strict=True)]
+    scales = jax.vmap(scaling.unit_scale)(stacks.join(spectral).upper)
+    parts = zip(network.stacks, moved, stacks.split(scales, kernels), strict=True)
+    scaled = stacks.join([stacks.over(functools.partial(_distances, op), *p) for op, *p in parts])
+    ends, groups, atoms = network.in_layer_order(
+        (stacks.join(spectral), *(distance / scales for distance in scaled))
     )
-    layers = [LayerNorms(Interval(*ends), b) for *ends, b in zip(lower, upper, groups, strict=True)]
+    layers = LayerNorms(ends, groups)
     if network.obstacle:
         return layers, None
-    found = gains(network, weights, upper)
+    found = gains(network, weights, ends.upper)
     complexity = log_spectral_complexity(found.before, logs.log(groups), found.after)
     terms = [
         sum(layer.operator.kernel_shape[-2:]) + layer.operator.terms for layer in network.layers
@@ -111,19 +104,15 @@ def summarize(
     return layers, Totals(_exposed(found.total), _exposed(complexity), found, logs.log(atoms))
 
 
-def assemble(network: Network, layers: list[LayerNorms], totals: Totals | None) -> Measurement:
-    return Measurement(
-        OrderedDict(zip(network.names, layers, strict=True)), totals, network.obstacle
-    )
+@jax.jit
+def _layer(layers: LayerNorms, index: int) -> LayerNorms:
+    """One compilation serves all layers, where each slice by a constant would need its own."""
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), layers)
 
 
-def _intervals(
-    operator: Linear, kernels: jax.Array, randomness: jax.Array, rtol: float, delta: float
-) -> Interval:
-    if isinstance(operator, Diagonal):
-        exact, slack = jax.vmap(operator.spectral_norm)(kernels), scaling.rounding_allowance(1)
-        return Interval(exact / (1 + slack), exact * (1 + slack))
-    return lax.map(lambda k: intervals.interval(operator, k, randomness, rtol, delta), kernels)
+def assemble(network: Network, layers: LayerNorms, totals: Totals | None) -> Measurement:
+    by_name = OrderedDict((name, _layer(layers, i)) for i, name in enumerate(network.names))
+    return Measurement(by_name, totals, network.obstacle)
 
 
 _kernels = jax.jit(Network.kernels, static_argnums=0, static_argnames="is_reference")
@@ -135,7 +124,7 @@ def _stages(untuned: bool) -> tuple[Callable, Callable]:
     Only an outermost `jit` can turn that off."""
     options = {"xla_gpu_enable_triton_gemm": False} if untuned else None
     return (
-        jax.jit(_intervals, static_argnums=(0, 3, 4), compiler_options=options),
+        jax.jit(intervals.of_stacks, static_argnums=(0, 3, 4), compiler_options=options),
         jax.jit(summarize, static_argnums=0, compiler_options=options),
     )
 
@@ -151,16 +140,13 @@ def measure_network(
     intervals.check_tolerances(rtol, delta)
     kernels, reference = _kernels(network, weights), read_reference(reference, weights)
     references = reference and _kernels(network, reference, is_reference=True)
-    drawn = jax.device_put(randomness(max(min(operator.shape) for operator in network.stacks)))
+    drawn = jax.device_put(randomness(tuple(network.stacks)))
     traced = any(
         isinstance(x, jax.core.Tracer)
         for x in jax.tree.leaves((kernels, references, drawn, weights))
     )
-    of_stack, of_network = _stages(untuned=jax.default_backend() == "gpu" and not traced)
-    spectral = [
-        of_stack(operator, stack, drawn, rtol, delta)
-        for operator, stack in zip(network.stacks, kernels, strict=True)
-    ]
+    of_stacks, of_network = _stages(untuned=jax.default_backend() == "gpu" and not traced)
+    spectral = of_stacks(tuple(network.stacks), kernels, drawn, rtol, delta)
     return assemble(network, *of_network(network, weights, kernels, references, spectral))
 
 

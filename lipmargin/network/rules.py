@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lipmargin import scaling
-from lipmargin.operators import Axis
+from lipmargin.convolution import Axis
 from lipmargin.program import Op
 
 

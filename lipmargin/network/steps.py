@@ -22,8 +22,9 @@ class Bias(NamedTuple):
     name: str
     entries: int
     """How many numbers it holds if they may be trained, and else 0."""
-    norm: Callable[[Evaluation, Weights], jax.Array | float]
-    """Its norm for one example, as broadcast."""
+    spread: float
+    array: Callable[[Evaluation, Weights], jax.Array]
+    """Its norm for one example, as broadcast, is that of this array times `spread`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +51,8 @@ def _spread(value: Value, output: Value) -> float:
 
 
 def _offset(model: Model, output: Value, entry: float) -> tuple[Bias, ...]:
-    norm = abs(entry) * math.sqrt(output.size / model.batch_size)
-    return (Bias("offset", 0, lambda *_: norm),) if entry else ()
+    spread = math.sqrt(output.size / model.batch_size)
+    return (Bias("offset", 0, spread, lambda *_: jnp.float32(entry)),) if entry else ()
 
 
 def _added(model: Model, op: Op, constant: Value) -> tuple[Bias, ...]:
@@ -63,17 +64,14 @@ def _added(model: Model, op: Op, constant: Value) -> tuple[Bias, ...]:
     entries = math.prod(constant.shape[axis] for axis in model.varying_axes(constant))
     spread = math.sqrt(target.size / entries / model.batch_size)
     trained = constant in model.learned or constant in model.captured
-
-    def norm(values: Evaluation, _: Weights) -> jax.Array:
-        return spread * scaling.norm(model.compact(values, constant))
-
-    return (Bias(model.origins.get(constant, (0, op.name))[1], entries * trained, norm),)
+    name = model.origins.get(constant, (0, op.name))[1]
+    return (Bias(name, entries * trained, spread, lambda v, _: model.compact(v, constant)),)
 
 
 def of_layer(layer: layers.Layer) -> Step:
     units = layer.operator.units
     spread = math.sqrt(layer.output.size / units / layer.model.batch_size)
-    bias = Bias(f"{layer.name} bias", units, lambda v, _: spread * scaling.norm(layer.bias(v)))
+    bias = Bias(f"{layer.name} bias", units, spread, lambda values, _: layer.bias(values))
     gain = _spread(layer.input, layer.output) if layer.op.name in ELEMENTWISE else 1.0
     return Step(layer.op, (layer.input,), (gain,), layer=layer, biases=(bias,) * layer.has_bias)
 
@@ -140,11 +138,11 @@ def of_declared(model: Model, part: Declared) -> Step | None:
         return None
     inputs, output = tuple(value for value in part.inputs if value in model.data), part.output
 
-    def norm_at_zero(_: Evaluation, weights: Weights) -> jax.Array:
+    def at_zero(_: Evaluation, weights: Weights) -> jax.Array:
         zeros = {value: jnp.zeros(value.shape, value.dtype) for value in inputs}
-        at_zero = model.evaluation(weights, zeros)[output].astype(jnp.float32)
-        return scaling.norm(at_zero) / math.sqrt(model.batch_size)
+        return model.evaluation(weights, zeros)[output].astype(jnp.float32)
 
     op = model.program.producer[output]
     gains = tuple(gain for x, gain in zip(part.inputs, part.gains, strict=True) if x in model.data)
-    return Step(op, inputs, gains, squares=True, biases=(Bias("offset", 0, norm_at_zero),))
+    offset = Bias("offset", 0, model.batch_size**-0.5, at_zero)
+    return Step(op, inputs, gains, squares=True, biases=(offset,))
