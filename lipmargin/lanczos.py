@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import scaling, stacks
+from lipmargin import ragged, scaling, stacks
 
 _MOMENTUM = 0.9
 _NOISE = 1e-2
@@ -76,26 +76,50 @@ def _zero_like(arrays: Any) -> jax.Array:
     return sum(zeros, start=jnp.float32(0))
 
 
+class _Layers:
+    """The operators with their stacks of weights, as one operator on `ragged` arrays."""
+
+    def __init__(self, operators: Sequence[Operator], weights: Sequence[Any]) -> None:
+        self._pairs = list(zip(operators, lax.stop_gradient(weights), strict=True))
+        self.inputs, self.outputs = (
+            ragged.Layout([(stacks.depth(stack), op.shape[side]) for op, stack in self._pairs])
+            for side in (0, 1)
+        )
+        self.zero = _zero_like(weights)
+
+    def _products(self, name: str, vectors: list[jax.Array]) -> list[jax.Array]:
+        return [
+            stacks.over(getattr(operator, name), stack, own, in_turn=not operator.batches_well)
+            for (operator, stack), own in zip(self._pairs, vectors, strict=True)
+        ]
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        return self.outputs.pack(self._products("apply", self.inputs.unpack(x)))
+
+    def adjoint(self, y: jax.Array) -> jax.Array:
+        return self.inputs.pack(self._products("adjoint", self.outputs.unpack(y)))
+
+
 def _bidiagonalize(
-    operator: Operator, steps: int, unroll: bool, weights: Any, vector: jax.Array
+    layers: _Layers, vectors: jax.Array, steps: int, unroll: bool
 ) -> tuple[_Bidiagonal, jax.Array]:
-    """Golub-Kahan steps from a vector, and their right basis V."""
+    """Golub-Kahan steps from each layer's vector, and their right basis V."""
+    left, right = layers.outputs, layers.inputs
 
     def step(carry: tuple, first: jax.Array) -> tuple[tuple, tuple]:
         u, v, beta, scale = carry
-        image = operator.apply(weights, v)
-        scale = jnp.where(first, scaling.unit_scale(image), scale)
-        u, alpha = scaling.normalize(image * scale - beta * u)
-        v, beta = scaling.normalize(operator.adjoint(weights, u) * scale - alpha * v)
+        image = layers.apply(v)
+        scale = jnp.where(first, left.unit_scales(image), scale)
+        u, alpha = left.normalize(image * left.spread(scale) - left.spread(beta) * u)
+        v, beta = right.normalize(layers.adjoint(u) * right.spread(scale) - right.spread(alpha) * v)
         return (u, v, beta, scale), (alpha, beta, v)
 
-    zero = _zero_like((weights, vector))
-    start = scaling.normalize(vector)[0] + zero
-    carry = jnp.broadcast_to(zero, operator.shape[1:]), start, zero, zero
+    start, lengths = right.normalize(vectors + layers.zero)
+    carry = jnp.zeros_like(start, shape=left.shape), start, jnp.zeros_like(lengths), lengths
     (*_, scale), (alphas, betas, basis) = lax.scan(
         step, carry, np.arange(steps) == 0, unroll=unroll
     )
-    return _Bidiagonal(alphas, betas, scale), jnp.concatenate([start[None], basis])
+    return _Bidiagonal(alphas.T, betas.T, scale), jnp.concatenate([start[None], basis])
 
 
 def _ritz(bidiagonal: _Bidiagonal) -> tuple[jax.Array, jax.Array]:
@@ -117,10 +141,15 @@ def _ritz(bidiagonal: _Bidiagonal) -> tuple[jax.Array, jax.Array]:
     return length / scale, coordinates
 
 
-def _combine(coordinates: jax.Array, basis: jax.Array) -> jax.Array:
-    """The unit vector with these coordinates in V, pointing the start's way so that runs agree."""
-    vector = jnp.sum(coordinates[:, None] * basis, axis=0)
-    return scaling.normalize(vector)[0] * jnp.where(jnp.sum(vector * basis[0]) < 0, -1, 1)
+def _refine(
+    layers: _Layers, vectors: jax.Array, steps: int, unroll: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The norms, and unit vectors that point the start's way so that runs agree."""
+    layout = layers.inputs
+    bidiagonal, basis = _bidiagonalize(layers, vectors, steps, unroll)
+    norms, coordinates = jax.vmap(_ritz)(bidiagonal)
+    vectors, _ = layout.normalize(sum(map(jnp.multiply, layout.spread(coordinates.T), basis)))
+    return norms, vectors * layout.spread(jnp.where(layout.inner(vectors, basis[0]) < 0, -1, 1))
 
 
 def refine(
@@ -132,30 +161,27 @@ def refine(
     unroll: bool,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Each stack's norm estimates and top vectors, after `steps` steps from these vectors."""
-    bidiagonals, bases = [], []
-    for operator, *own in zip(operators, *lax.stop_gradient((weights, vectors)), strict=True):
-        one = functools.partial(_bidiagonalize, operator, steps, unroll)
-        bidiagonal, basis = stacks.over(one, *own, in_turn=not operator.batches_well)
-        bidiagonals.append(bidiagonal)
-        bases.append(basis)
-    norms, coordinates = jax.vmap(_ritz)(stacks.join(bidiagonals))
-    combined = map(jax.vmap(_combine), stacks.split(coordinates, bases), bases)
-    return stacks.split(norms, bases), list(combined)
+    layers = _Layers(operators, weights)
+    norms, found = _refine(layers, layers.inputs.pack(lax.stop_gradient(vectors)), steps, unroll)
+    return stacks.split(norms, vectors), layers.inputs.unpack(found)
 
 
 def top_vectors(
     operators: Sequence[Operator], weights: Sequence[Any], products: int | jax.Array
 ) -> list[jax.Array]:
     """Each stack's top right singular vectors from a cold start, by about this many steps."""
-
-    def restart(_: int, vectors: list[jax.Array]) -> list[jax.Array]:
-        return refine(operators, weights, vectors, _RESTART_STEPS, unroll=False)[1]
-
+    layers = _Layers(operators, weights)
     starts = [
-        jnp.tile(noise(operator.shape[0]), (stacks.depth(stack), 1)) + _zero_like(stack)
+        jnp.tile(noise(operator.shape[0]), (stacks.depth(stack), 1))
         for operator, stack in zip(operators, weights, strict=True)
     ]
-    return lax.fori_loop(0, products // _RESTART_STEPS + 1, restart, starts)
+    found = lax.fori_loop(
+        0,
+        products // _RESTART_STEPS + 1,
+        lambda _, vectors: _refine(layers, vectors, _RESTART_STEPS, unroll=False)[1],
+        layers.inputs.pack(starts) + layers.zero,
+    )
+    return layers.inputs.unpack(found)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
