@@ -30,11 +30,25 @@ class Axis(NamedTuple):
     """The input that each position holds before that padding, or -1 for a zero."""
 
     @property
-    def outputs(self) -> int:
-        low, high, between = self.padding
+    def _reach(self) -> int:
+        return (self.taps - 1) * self.dilation
+
+    @property
+    def _span(self) -> int:
+        """From the first position that is held to the last, with the zeros between them."""
         held = self.size if self.gather is None else len(self.gather)
-        length = low + high + (held - 1) * (between + 1) + 1
-        return len(range(0, length - (self.taps - 1) * self.dilation, self.stride))
+        return (held - 1) * (self.padding[2] + 1)
+
+    @property
+    def outputs(self) -> int:
+        return len(range(0, sum(self.padding[:2]) + self._span + 1 - self._reach, self.stride))
+
+    def transposed(self) -> "Axis":
+        """The adjoint's axis, for the flipped kernel. It leads back to the `gathered` input."""
+        low, _, between = self.padding
+        high = self._span + low - (self.outputs - 1) * self.stride
+        padding = self._reach - low, high, self.stride - 1
+        return Axis(self.outputs, self.taps, between + 1, self.dilation, padding)
 
     def _windows(self) -> np.ndarray:
         """The position in the padded line that each output reads with each tap."""
@@ -65,7 +79,7 @@ class Axis(NamedTuple):
         return max(int(np.bincount(tap[tap >= 0]).max(initial=1)) for tap in self.reads().T)
 
     def by_tap(self, x: jax.Array, axis: int) -> list[jax.Array]:
-        """For each tap, what it reads at all outputs along `axis`."""
+        """For each tap, what it reads of a `gathered` input at all outputs along `axis`."""
         line, windows = self._padded(x, axis), self._windows()
         ends = zip(windows[0], windows[-1] + 1, strict=True)
         return [lax.slice_in_dim(line, first, last, self.stride, axis) for first, last in ends]
@@ -86,7 +100,7 @@ class Axis(NamedTuple):
 
     def _padded(self, x: jax.Array, axis: int) -> jax.Array:
         padding = [self.padding if a == axis else (0, 0, 0) for a in range(x.ndim)]
-        return lax.pad(self.gathered(x, axis), jnp.float32(0), padding)
+        return lax.pad(x, jnp.float32(0), padding)
 
 
 def on_cpu() -> bool:
@@ -114,13 +128,29 @@ def _by_groups(axes: Sequence[Axis], groups: int, kernel: jax.Array, image: jax.
     return jnp.moveaxis(jax.vmap(functools.partial(_by_patches, axes))(*first), 0, -2)
 
 
+def _is_depthwise(groups: int, kernel: jax.Array) -> bool:
+    few_taps = math.prod(kernel.shape[:-2]) <= _MOST_SLICED_TAPS**2
+    return groups > 1 and kernel.shape[-2] == 1 and few_taps
+
+
 def _depthwise(axes: Sequence[Axis], kernel: jax.Array, image: jax.Array) -> jax.Array:
-    units = kernel.shape[-1]
-    shifted = [jnp.repeat(image, units // image.shape[-1], axis=-1)]
-    for position, axis in enumerate(axes):
-        shifted = [part for whole in shifted for part in axis.by_tap(whole, position)]
-    taps = kernel.reshape(-1, *(1,) * len(axes), units)
-    return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps))
+    """A sum of shifted images, for an image with a channel for each unit."""
+
+    def summed(taps: jax.Array, image: jax.Array) -> jax.Array:
+        shifted = [image]
+        for position, axis in enumerate(axes):
+            shifted = [part for whole in shifted for part in axis.by_tap(whole, position)]
+        return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps))
+
+    def all_nan(taps: jax.Array, image: jax.Array) -> jax.Array:
+        shape = (*(axis.outputs for axis in axes), image.shape[-1])
+        return jnp.broadcast_to(taps.ravel()[0] * image.ravel()[0], shape)
+
+    taps = kernel.reshape(-1, *(1,) * len(axes), kernel.shape[-1])
+    if not on_cpu():
+        return summed(taps, image)
+    # Only a branch keeps XLA from fusing the sum with its neighbours, which is ten times slower.
+    return lax.cond(jnp.isnan(taps.ravel()[0]), all_nan, summed, taps, image)
 
 
 # XLA's own convolution is fast on a CPU in one or two dimensions, with channels last and no stride.
@@ -133,57 +163,51 @@ def _is_native(axes: Sequence[Axis], groups: int, kernel: jax.Array) -> bool:
     return on_cpu() and plain and wide and math.prod(axis.outputs for axis in axes) >= 256
 
 
-def _planes(axes: Sequence[Axis], x: jax.Array) -> jax.Array:
-    image = _patches(axes[:-2], _as_image(axes, x))
-    for position, axis in list(enumerate(axes))[-2:]:
-        image = axis.gathered(image, position)
-    return image.reshape(-1, *image.shape[len(axes[:-2]) :])
-
-
-def _plane_kernel(axes: Sequence[Axis], kernel: jax.Array) -> jax.Array:
-    taps = [axis.taps for axis in axes[-2:]]
+def _native(axes: Sequence[Axis], kernel: jax.Array, image: jax.Array) -> jax.Array:
+    leading, last = axes[:-2], axes[-2:]
+    planes, space = _patches(leading, image), "HW"[: len(last)]
+    taps = kernel.shape[len(leading) : -2]
     kernel = jnp.moveaxis(kernel.reshape(-1, *taps, *kernel.shape[-2:]), 0, len(taps))
-    return kernel.reshape(*taps, -1, kernel.shape[-1])
-
-
-def _native(axes: Sequence[Axis], kernel: jax.Array, planes: jax.Array, padding: list) -> jax.Array:
-    space = "HW"[: len(padding)]
     return lax.conv_general_dilated(
-        planes,
-        kernel,
-        window_strides=[1] * len(padding),
-        padding=padding,
-        rhs_dilation=[axis.dilation for axis in axes[-2:]],
+        planes.reshape(-1, *planes.shape[len(leading) :]),
+        kernel.reshape(*taps, -1, kernel.shape[-1]),
+        window_strides=[1] * len(last),
+        padding=[axis.padding[:2] for axis in last],
+        rhs_dilation=[axis.dilation for axis in last],
         dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
         precision=_HIGHEST,
     )
 
 
-def _as_image(axes: Sequence[Axis], x: jax.Array) -> jax.Array:
-    return x.reshape(*(axis.size for axis in axes), -1)
+def _image(axes: Sequence[Axis], x: jax.Array) -> jax.Array:
+    """A flat input in its shape, and with the padding that is not zeros."""
+    image = x.reshape(*(axis.size for axis in axes), -1)
+    for position, axis in enumerate(axes):
+        image = axis.gathered(image, position)
+    return image
 
 
 def apply(axes: Sequence[Axis], groups: int, kernel: jax.Array, x: jax.Array) -> jax.Array:
+    image = _image(axes, x)
     if _is_native(axes, groups, kernel):
-        padding = [axis.padding[:2] for axis in axes[-2:]]
-        return _native(axes, _plane_kernel(axes, kernel), _planes(axes, x), padding).ravel()
-    image = _as_image(axes, x)
-    if groups == 1:
-        return _by_patches(axes, kernel, image).ravel()
-    if kernel.shape[-2] == 1 and math.prod(kernel.shape[:-2]) <= _MOST_SLICED_TAPS**2:
-        return _depthwise(axes, kernel, image).ravel()
-    return _by_groups(axes, groups, kernel, image).ravel()
+        return _native(axes, kernel, image).ravel()
+    if _is_depthwise(groups, kernel):
+        return _depthwise(axes, kernel, image.repeat(kernel.shape[-1] // groups, axis=-1)).ravel()
+    if groups > 1:
+        return _by_groups(axes, groups, kernel, image).ravel()
+    return _by_patches(axes, kernel, image).ravel()
 
 
 def adjoint(axes: Sequence[Axis], groups: int, kernel: jax.Array, y: jax.Array) -> jax.Array:
+    """For two forms, JAX's own transpose is several times slower than the flipped kernel."""
     size = math.prod(axis.size for axis in axes) * kernel.shape[-2] * groups
-    like = jnp.zeros_like(y, shape=size)
-    if not _is_native(axes, groups, kernel):
+    like, back = jnp.zeros_like(y, shape=size), [axis.transposed() for axis in axes]
+    flipped = jnp.flip(kernel, range(len(axes)))
+    if _is_native(axes, groups, kernel):
+        image = _native(back, flipped.swapaxes(-1, -2), _image(back, y))
+    elif _is_depthwise(groups, kernel):
+        image = _depthwise(back, flipped, _image(back, y))
+        image = image.reshape(*image.shape[:-1], groups, -1).sum(axis=-1)
+    else:
         return jax.linear_transpose(functools.partial(apply, axes, groups, kernel), like)(y)[0]
-    # JAX's own transpose has another layout, which is many times slower inside a loop.
-    last = axes[-2:]
-    flipped = jnp.flip(_plane_kernel(axes, kernel), range(len(last))).swapaxes(-1, -2)
-    padding = [tuple((a.taps - 1) * a.dilation - p for p in a.padding[:2]) for a in last]
-    outputs = y.reshape(-1, *(axis.outputs for axis in last), kernel.shape[-1])
-    planes = _native(axes, flipped, outputs, padding)
-    return jax.linear_transpose(functools.partial(_planes, axes), like)(planes)[0]
+    return jax.linear_transpose(lambda x: _image(axes, x).ravel(), like)(image.ravel())[0]

@@ -148,7 +148,8 @@ def _refine(
     layout = layers.inputs
     bidiagonal, basis = _bidiagonalize(layers, vectors, steps, unroll)
     norms, coordinates = jax.vmap(_ritz)(bidiagonal)
-    vectors, _ = layout.normalize(sum(map(jnp.multiply, layout.spread(coordinates.T), basis)))
+    terms = map(jnp.multiply, layout.spread(coordinates.T), basis)
+    vectors, _ = layout.normalize(functools.reduce(jnp.add, terms))
     return norms, vectors * layout.spread(jnp.where(layout.inner(vectors, basis[0]) < 0, -1, 1))
 
 

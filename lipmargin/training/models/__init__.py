@@ -6,7 +6,7 @@ from typing import Any
 import flax.linen as nn
 from jax import Array
 
-from lipmargin.training.models.conv_pool import conv_pool, fast_conv_pool
+from lipmargin.training.models.conv_pool import fast_conv_pool, inference_conv_pool
 
 
 class Classifier(nn.Module):
@@ -47,8 +47,9 @@ class ConvPool(nn.Module):
         shape = (5, 5, x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
         bias = self.param("bias", nn.initializers.zeros, shape[-1:]) if self.use_bias else None
-        # Inference keeps to plain operations, since the library reads the model from them.
-        return (fast_conv_pool if train else conv_pool)(x.astype(kernel.dtype), kernel, bias)
+        return (fast_conv_pool if train else inference_conv_pool)(
+            x.astype(kernel.dtype), kernel, bias
+        )
 
 
 class AlexNet(Classifier):

@@ -12,6 +12,7 @@ is never the axis looped over, so that a sharded batch stays sharded.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +37,12 @@ def conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
     n, h, w, c = y.shape
     windows = y[:, : h - h % 2, : w - w % 2].reshape(n, h // 2, 2, w // 2, 2, c)
     return jax.nn.relu(windows.max((2, 4)))  # After pooling, the ReLU has a quarter of the work.
+
+
+def inference_conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
+    """`conv_pool` in plain operations, which the library can read. A CPU runs this pooling up to
+    twice as fast, since it joins the convolution, but its gradient is slow."""
+    return jax.nn.relu(nn.max_pool(_biased(_conv(x, kernel), bias), (2, 2), (2, 2)))
 
 
 def fast_conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
