@@ -8,12 +8,13 @@ from .classification import (
 )
 from .declarations import declare_lipschitz
 from .intervals import Interval
-from .monitoring import Monitor, MonitorState, complexity_penalty, monitor
+from .monitoring import Monitor, complexity_penalty, monitor
 from .network.graph import UnsupportedOperation
 from .network.measurement import Measurement, measure
 from .operators import group_norm
 from .report import Report
 from .spectral import power_iteration, spectral_norm
+from .tracking import MonitorState
 
 __all__ = [
     "Interval",

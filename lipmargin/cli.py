@@ -1,6 +1,8 @@
 """The `lipmargin` command. Each subcommand imports what it needs, so `--help` loads no trainer."""
 
 import argparse
+import atexit
+import gc
 import re
 import signal
 import sys
@@ -14,6 +16,7 @@ docs/training.md lists the fields and the presets."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line and returns its exit status. A user's mistake prints one line."""
+    atexit.register(gc.freeze)  # Collecting all that JAX has traced takes a second, for nothing.
     parser = _parser()
     arguments, config_flags = parser.parse_known_args(argv)
     if config_flags and arguments.run is _plot:
@@ -35,16 +38,16 @@ def _fail(message: str) -> int:
 
 
 def _train(arguments: argparse.Namespace, config_flags: list[str]) -> None:
-    from lipmargin.training import train_and_evaluate
+    from lipmargin import training
 
     config, _ = _config(arguments, config_flags)
     _join_job(arguments)
-    if train_and_evaluate(config, arguments.workdir):
+    if training.train_and_evaluate(config, arguments.workdir):
         print(f"\nThe run and its figure are in {arguments.workdir}")
 
 
 def _sweep(arguments: argparse.Namespace, config_flags: list[str]) -> None:
-    from lipmargin.training import sweep
+    from lipmargin import training
     from lipmargin.training.config import flag_field, with_flags
 
     config, preset_grid = _config(arguments, config_flags)
@@ -56,7 +59,7 @@ def _sweep(arguments: argparse.Namespace, config_flags: list[str]) -> None:
         values = [with_flags(config, [f"--config.{name}={text}"])[name] for text in texts]
         grid.setdefault(name, []).extend(values)
     grid = {name: values for name, values in preset_grid.items() if name not in fixed} | grid
-    sweep(config, arguments.workdir, grid, shard=arguments.shard)
+    training.sweep(config, arguments.workdir, grid, shard=arguments.shard)
     print(f"\nThe runs, summary.csv and the figures are in {arguments.workdir}")
 
 

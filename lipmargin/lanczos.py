@@ -154,17 +154,15 @@ def _refine(
 
 
 def refine(
-    operators: Sequence[Operator],
-    weights: Sequence[Any],
-    vectors: Sequence[jax.Array],
-    steps: int,
-    *,
-    unroll: bool,
+    operators: Sequence[Operator], weights: Sequence[Any], vectors: Sequence[jax.Array], steps: int
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Each stack's norm estimates and top vectors, after `steps` steps from these vectors."""
     layers = _Layers(operators, weights)
-    norms, found = _refine(layers, layers.inputs.pack(lax.stop_gradient(vectors)), steps, unroll)
-    return stacks.split(norms, vectors), layers.inputs.unpack(found)
+    unroll = jax.default_backend() != "cpu"  # A loop compiles sooner, but breaks up a CUDA graph.
+    norms, packed = _refine(layers, layers.inputs.pack(lax.stop_gradient(vectors)), steps, unroll)
+    found = layers.inputs.unpack(packed)
+    parts = zip(operators, weights, found, stacks.split(norms, found), strict=True)
+    return [stacks.over(functools.partial(with_gradient, op), *own) for op, *own in parts], found
 
 
 def top_vectors(

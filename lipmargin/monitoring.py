@@ -10,25 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from lipmargin import classification, lanczos, stacks
+from lipmargin import classification, tracking
 from lipmargin.bounds import theorem
-from lipmargin.intervals import Interval
-from lipmargin.network import measurement, model
-from lipmargin.network.graph import Network, read_network
-from lipmargin.network.measurement import Measurement, Totals
-from lipmargin.operators import Diagonal, Linear
-
-_COLD_START_PRODUCTS = 80
+from lipmargin.network import model
+from lipmargin.network.graph import Network, UnsupportedOperation, read_network
+from lipmargin.network.measurement import Measurement, Totals, assemble
+from lipmargin.tracking import MonitorState
 
 Row = dict[str, jax.Array]
-
-
-class MonitorState(NamedTuple):
-    """Plain arrays, one for each stack of layers with the same operator."""
-
-    vectors: list[jax.Array]
-    earlier_vectors: list[jax.Array]
-    references: list[jax.Array] | None
 
 
 class Monitor(NamedTuple):
@@ -36,64 +25,6 @@ class Monitor(NamedTuple):
     """`init(params, reference=None)` finds the singular vectors to start from."""
     update: Callable[..., tuple[MonitorState, Row]]
     """`update(state, params, logits=None, labels=None, mask=None)` returns `(state, row)`."""
-
-
-def _iterated(network: Network) -> dict[int, Linear]:
-    """The stacks that need a vector, by their place. A learned scale's norm needs none."""
-    return {i: op for i, op in enumerate(network.stacks) if not isinstance(op, Diagonal)}
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _initial_state(
-    network: Network, weights: model.Weights, reference: model.Weights | None
-) -> MonitorState:
-    kernels, iterated = network.kernels(weights), _iterated(network)
-    vectors = [jnp.zeros((len(stack), 1), jnp.float32) for stack in kernels]
-    if iterated:
-        own = [kernels[i] for i in iterated]
-        found = lanczos.top_vectors(list(iterated.values()), own, _COLD_START_PRODUCTS)
-        for i, stack in zip(iterated, found, strict=True):
-            vectors[i] = stack
-    references = reference and network.kernels(reference, is_reference=True)
-    return MonitorState(vectors, [jnp.copy(stack) for stack in vectors], references)
-
-
-def _refine(
-    network: Network, kernels: list[jax.Array], vectors: list[jax.Array], steps: int
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    """Each stack's norm estimates and next vectors."""
-    norms = {
-        i: jax.vmap(operator.spectral_norm)(kernels[i])
-        for i, operator in enumerate(network.stacks)
-        if isinstance(operator, Diagonal)
-    }
-    vectors = list(vectors)
-    if iterated := _iterated(network):
-        own = [kernels[i] for i in iterated], [vectors[i] for i in iterated]
-        unroll = jax.default_backend() != "cpu"
-        found = lanczos.refine(list(iterated.values()), *own, steps, unroll=unroll)
-        for i, values, vectors[i] in zip(iterated, *found, strict=True):
-            attach = functools.partial(lanczos.with_gradient, iterated[i])
-            norms[i] = stacks.over(attach, kernels[i], vectors[i], values)
-    return [norms[i] for i in range(len(norms))], vectors
-
-
-def _estimate(
-    network: Network, weights: model.Weights, state: MonitorState, steps: int
-) -> tuple[MonitorState, Measurement]:
-    expected = [
-        (len(layers), 1 if isinstance(operator, Diagonal) else operator.shape[0])
-        for operator, layers in network.stacks.items()
-    ]
-    if [vectors.shape for vectors in state.vectors] != expected:
-        raise ValueError("This monitor state belongs to another model: call init on these params.")
-    kernels = network.kernels(weights)
-    starts = list(map(jax.vmap(lanczos.warm_start), state.vectors, state.earlier_vectors))
-    norms, vectors = _refine(network, kernels, starts, steps)
-    spectral = [Interval(norm, norm) for norm in norms]
-    found = measurement.summarize(network, weights, kernels, state.references, spectral)
-    state = state._replace(vectors=vectors, earlier_vectors=state.vectors)
-    return state, measurement.assemble(network, *found)
 
 
 def _weight_row(found: Measurement) -> Row:
@@ -196,12 +127,13 @@ def monitor(
             warnings.warn(
                 f"Monitoring layers and raw margins only. {network.obstacle}", stacklevel=2
             )
-        return _initial_state(network, weights, model.read_reference(reference, weights))
+        return tracking.initial_state(network, weights, model.read_reference(reference, weights))
 
     @functools.partial(jax.jit, static_argnums=0)
     def step(skeleton: model.Skeleton, arrays: list, state: MonitorState, batch: tuple) -> tuple:
         network, weights = read_network(apply_fn, skeleton.fill(arrays), example)
-        state, found = _estimate(network, weights, state, steps)
+        state, layers, totals = tracking.estimate(network, weights, state, steps)
+        found = assemble(network, layers, totals)
         row, (logits, labels, mask) = _weight_row(found), batch
         if logits is not None:
             margins = model.replicated(classification.margins(logits, labels)).ravel()
@@ -209,8 +141,8 @@ def monitor(
             if axis_name is not None:
                 margins, real = (_from_all_devices(x, axis_name) for x in (margins, real))
             row |= _margin_row(margins, real != 0, gamma)
-        if found.obstacle is None:
-            row |= _joint_row(network, found.totals, row, n, data_norm, delta)
+        if totals is not None:
+            row |= _joint_row(network, totals, row, n, data_norm, delta)
         return state, jax.tree.map(lambda x: x.astype(jnp.float32), row)
 
     def update(
@@ -232,5 +164,8 @@ def complexity_penalty(
     Its gradient holds the singular vectors fixed. The first `state` is a monitor's `init(params)`.
     A loop that calls `update` inside its loss has the same as `row["log_complexity_estimate"]`.
     """
-    state, found = _estimate(*read_network(apply_fn, params, example), state, steps)
-    return found.log_complexity, state
+    network, weights = read_network(apply_fn, params, example)
+    state, _, totals = tracking.estimate(network, weights, state, steps)
+    if totals is None:
+        raise UnsupportedOperation(network.obstacle)
+    return totals.complexity, state

@@ -19,7 +19,8 @@ def _from_log(log: float) -> str:
     return f"{10**rest:.3g}e{exponent:+.0f}"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns: the first to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
@@ -32,7 +33,7 @@ def _layers(report: "Report") -> str:
     rows = [("layer", "spectral norm from", "to", "(2,1) norm")]
     for name, ((lower, upper), group) in report.layers.items():
         rows.append((name, f"{lower:.5g}", f"{upper:.5g}", f"{group:.5g}"))
-    return _table(rows)
+    return table(rows)
 
 
 def _summary(report: "Report") -> str:
@@ -50,7 +51,7 @@ def _summary(report: "Report") -> str:
         ("median normalised margin", f"{row['normalized_margin']:.4g}"),
         ("median certified radius", f"{np.median(report.certified_radii):.4g}"),
     ]
-    return _table(rows)
+    return table(rows)
 
 
 @np.errstate(all="ignore")
@@ -79,7 +80,7 @@ def _bounds(report: "Report") -> str:
     bounds = {"bound": report.bound, "paper_bound": report.paper_bound}
     columns = {name: _bound_column(report, bound) for name, bound in bounds.items() if bound}
     rows = [(key, *(column[key] for column in columns.values())) for key in columns["bound"]]
-    lines = [_table([(f"error bounds, delta = {report.delta:g}", *columns), *rows])]
+    lines = [table([(f"error bounds, delta = {report.delta:g}", *columns), *rows])]
     for name, bound in bounds.items():
         if bound is None:
             lines.append(f"{name} covers only chains without biases, and not this network.")
@@ -90,5 +91,5 @@ def _bounds(report: "Report") -> str:
 
 def describe(report: "Report") -> str:
     earlier = [(work, _from_log(log)) for work, log in report.earlier_bounds.items()]
-    leading = _table([("leading terms, without 1 / gamma", ""), *earlier])
+    leading = table([("leading terms, without 1 / gamma", ""), *earlier])
     return "\n\n".join([_layers(report), _summary(report), _bounds(report), leading])

@@ -5,11 +5,12 @@ import json
 import os
 import zipfile
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lipmargin import classification, printing
+from lipmargin import classification, files, printing
 from lipmargin.bounds.selection import Bound
 from lipmargin.intervals import Interval
 from lipmargin.network.measurement import LayerNorms
@@ -107,10 +108,8 @@ class Report:
         """Writes one `.npz` file at exactly this path. An old one stays until the new is whole."""
         fields = dataclasses.asdict(self)
         arrays = {name: array for name in _ARRAYS if (array := fields.pop(name)) is not None}
-        partial = f"{os.fspath(path)}.partial"
-        with open(partial, "wb") as file:
+        with files.replacing(Path(path)) as temporary, temporary.open("wb") as file:
             np.savez(file, report_version=FORMAT_VERSION, fields=json.dumps(fields), **arrays)
-        os.replace(partial, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Report":

@@ -14,19 +14,19 @@ sees half a row or half a file, whenever the writer was stopped.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import lipmargin
+from lipmargin import files
 
 if TYPE_CHECKING:
     from lipmargin.report import Report
@@ -161,8 +161,7 @@ class RunWriter:
 
     def add_evaluation(self, epoch: int, step: int, report: Report) -> dict[str, Any]:
         """Saves `report`, then appends its row and returns it."""
-        with replacing(_report_path(self.path, epoch)) as temporary:
-            report.save(temporary)
+        report.save(_report_path(self.path, epoch))
         row = {"epoch": epoch, "step": step, **report.row()}
         strict = {name: value if math.isfinite(value) else None for name, value in row.items()}
         self._append("eval.jsonl", json.dumps(strict).encode() + b"\n")
@@ -171,7 +170,7 @@ class RunWriter:
     def mark(self) -> list[int]:
         """Forces the logs onto the disk, and returns their lengths for `rewind`."""
         for name in LOGS:
-            _sync(self.path / name)
+            files.sync(self.path / name)
         return [(self.path / name).stat().st_size for name in LOGS]
 
     def rewind(self, lengths: Sequence[int] = (0,) * len(LOGS)) -> None:
@@ -191,29 +190,12 @@ class RunWriter:
             log.write(data)
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` once it is written in full."""
-    temporary = path.with_name(f".{path.name}")
-    try:
-        yield temporary
-        _sync(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    with open(path, "ab") as file:
-        os.fsync(file.fileno())
-
-
 def _report_path(run: Path, epoch: int) -> Path:
     return run / "reports" / f"epoch_{epoch:05d}.npz"
 
 
 def _write_json(path: Path, fields: Mapping[str, Any]) -> None:
-    with replacing(path) as temporary:
+    with files.replacing(path) as temporary:
         temporary.write_text(json.dumps(dict(fields), indent=2, allow_nan=False) + "\n")
 
 

@@ -1,18 +1,6 @@
 """The trainer: a client of lipmargin's public functions. It needs the extra `train`."""
 
-from lipmargin.runs import Run, load_run
-from lipmargin.training.config import default_config, load_config
-from lipmargin.training.loop import Diverged
-from lipmargin.training.sweeps import sweep
-from lipmargin.training.trainer import load_model, train_and_evaluate
+import lazy_loader
 
-__all__ = [
-    "Diverged",
-    "Run",
-    "default_config",
-    "load_config",
-    "load_model",
-    "load_run",
-    "sweep",
-    "train_and_evaluate",
-]
+# The names are in __init__.pyi. They load at first use, so a mistyped flag waits for no JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -12,6 +12,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
 
+from lipmargin import printing
 from lipmargin.runs import Run
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
@@ -105,9 +106,7 @@ def closing_table(run: Run) -> str:
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows with the same keys, in aligned columns."""
-    cells = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+    return printing.table([list(rows[0]), *(list(map(_cell, row.values())) for row in rows)])
 
 
 def _cell(value: Any) -> str:

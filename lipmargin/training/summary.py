@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lipmargin import runs
+from lipmargin import files, runs
 from lipmargin.training import display
 
 _MEASURES = (
@@ -41,7 +41,7 @@ def row(name: str, swept: Mapping[str, Any], run: runs.Run | None) -> dict[str, 
 
 def save(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
     with (
-        runs.replacing(path) as temporary,
+        files.replacing(path) as temporary,
         temporary.open("w", encoding="utf-8", newline="") as file,
     ):
         writer = csv.DictWriter(file, list(rows[0]))

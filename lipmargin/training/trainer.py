@@ -17,7 +17,7 @@ import optax
 from ml_collections import ConfigDict
 
 import lipmargin
-from lipmargin import runs
+from lipmargin.runs import Run, load_run
 from lipmargin.training import checkpoints, devices, display, folder, signals
 from lipmargin.training.classifier import Variables, classifier_for
 from lipmargin.training.config import checked, describe
@@ -34,7 +34,7 @@ def train_and_evaluate(
     model: nn.Module | None = None,
     data: Mapping[str, Any] | None = None,
     optimizer: optax.GradientTransformation | None = None,
-) -> runs.Run | None:
+) -> Run | None:
     """Trains in `workdir`, or goes on with the run that is there.
 
     Args:
@@ -65,7 +65,7 @@ def train_and_evaluate(
         Trainer(job, path, progress, stop).run()
     if not devices.is_writer():
         return None
-    run = runs.load_run(path)
+    run = load_run(path)
     if run.status == "finished":
         from lipmargin import figures  # Matplotlib is slow to import; let training start first.
 
@@ -81,7 +81,7 @@ def load_model(
 
     A run's folder holds no code, so a run that trained a module of your own needs it as `model`.
     """
-    run = runs.load_run(workdir)
+    run = load_run(workdir)
     checkpoint = checkpoints.latest(run.path)
     if checkpoint is None:
         raise FileNotFoundError(f"{run.path} has no checkpoint yet")

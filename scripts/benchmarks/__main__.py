@@ -11,7 +11,7 @@ import jax
 import timing  # noqa: F401  (It defines --data_dir.)
 from absl import app, flags, logging
 
-BENCHMARKS = ["monitor", "tracking", "norms", "analysis", "interfaces", "sweeps"]
+BENCHMARKS = ["monitor", "tracking", "norms", "analysis", "interfaces", "commands"]
 _ONLY = flags.DEFINE_list("only", BENCHMARKS, "Which benchmarks to run.")
 flags.DEFINE_string("resnet18", None, "The safetensors file of timm/resnet18.a1_in1k, if offline.")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lipmargin.training import data
-from lipmargin.training.config import default_config
+from lipmargin.training.config import checked
 from lipmargin.training.data import tensorflow_sets
 
 RNG = np.random.default_rng(0)
@@ -20,9 +20,7 @@ X, Y = CLEAN["x_train"], CLEAN["y_train"]
 
 
 def load(arrays=None, **fields):
-    config = default_config()
-    config.update(fields)
-    return data.load(config, arrays)
+    return data.load(checked(fields), arrays)
 
 
 @pytest.fixture

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,6 +7,7 @@ from jax.extend.core import subjaxprs
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lipmargin.training import models
+from lipmargin.training.config import checked
 from lipmargin.training.models.conv_pool import fast_conv_pool
 
 
@@ -20,8 +19,7 @@ def on_the_cpu():
 
 
 def build(model, num_classes=10, **fields):
-    defaults = {"model": model, "width": 0, "depth": 0, "use_bias": False, "dropout": 0.0}
-    return models.build(SimpleNamespace(**defaults | fields), num_classes)
+    return models.build(checked(fields, model=model), num_classes)
 
 
 def normal(*shape):

@@ -40,14 +40,17 @@ def load(config: Any, data: Mapping[str, Any] | None = None) -> Dataset:
     """The data set that the `FIELDS` of `config` describe.
 
     Args:
-        config: a run's config.
+        config: a run's config, from `config.checked`.
         data: arrays under the keys of an `.npz`, which stand in for `config.dataset`.
 
     Raises:
         ValueError: a field or an array is wrong or ambiguous.
         OSError: the data cannot be read or downloaded.
     """
-    _check(config)
+    if config.preprocess not in inputs.METHODS:
+        raise ValueError(
+            f"preprocess must be one of {', '.join(inputs.METHODS)}, not {config.preprocess!r}"
+        )
     if data is None:
         data = sources.read(config.dataset, config.data_dir, config.train_size)
     train, test, num_classes = forms.splits(data)
@@ -62,17 +65,6 @@ def load(config: Any, data: Mapping[str, Any] | None = None) -> Dataset:
     if config.random_inputs:
         inputs.replace_by_gaussians(x_train, x_test, input_rng)
     return Dataset(x_train, labels[chosen], x_test, test.y, corrupted[chosen], num_classes)
-
-
-def _check(config: Any) -> None:
-    if config.preprocess not in inputs.METHODS:
-        raise ValueError(
-            f"preprocess must be one of {', '.join(inputs.METHODS)}, not {config.preprocess!r}"
-        )
-    if not 0 <= config.label_noise <= 1:
-        raise ValueError(f"label_noise must be from 0 to 1, not {config.label_noise}")
-    if min(config.train_size, config.validation_size) < 0:
-        raise ValueError("train_size and validation_size must be at least 0")
 
 
 def _choose(order: np.ndarray, config: Any, has_test: bool) -> tuple[np.ndarray, np.ndarray]:

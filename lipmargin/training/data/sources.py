@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import filelock
 import numpy as np
 
-from lipmargin import runs
+from lipmargin import files
 from lipmargin.training.data import npz, tensorflow_sets
 
 DIGITS = Path(__file__).with_name("digits.npz")
@@ -58,5 +58,5 @@ def _convert(dataset: str, cache: Path) -> None:
         if not cache.is_file():
             arrays = tensorflow_sets.decode(dataset, cache.parent)
             arrays[npz.FORMAT_KEY] = npz.FORMAT
-            with runs.replacing(cache) as temporary:
+            with files.replacing(cache) as temporary:
                 np.savez(temporary, **arrays)

@@ -9,7 +9,7 @@ from jax import Array
 from lipmargin.training.models.conv_pool import fast_conv_pool, inference_conv_pool
 
 
-class Classifier(nn.Module):
+class _WithHead(nn.Module):
     """What the built-in models share: their options, and their last, dense layers."""
 
     num_classes: int
@@ -25,7 +25,7 @@ class Classifier(nn.Module):
         return nn.Dense(self.num_classes, use_bias=self.use_bias, name="logits")(x)
 
 
-class MLP(Classifier):
+class MLP(_WithHead):
     """`depth` hidden layers of `width` units on the flattened input."""
 
     width: int = 512
@@ -52,7 +52,7 @@ class ConvPool(nn.Module):
         )
 
 
-class AlexNet(Classifier):
+class AlexNet(_WithHead):
     """`depth` pooled 5x5 convolutions of `width` channels, then 384 and 192 units."""
 
     width: int = 64
@@ -82,7 +82,7 @@ class ResidualBlock(nn.Module):
         return nn.relu(x + y)
 
 
-class ResNet(Classifier):
+class ResNet(_WithHead):
     """Three stages of `depth` residual blocks, with 1, 2 and 4 times `width` channels."""
 
     width: int = 16
@@ -121,18 +121,12 @@ def _require_images(x: Array, model: str, side: int) -> None:
         )
 
 
-MODELS: dict[str, type[Classifier]] = {"mlp": MLP, "alexnet": AlexNet, "resnet": ResNet}
+MODELS: dict[str, type[_WithHead]] = {"mlp": MLP, "alexnet": AlexNet, "resnet": ResNet}
 
 
 def build(config: Any, num_classes: int) -> nn.Module:
-    """The model that `config.model` names. A `width` or `depth` of 0 means the model's own."""
+    """The model that a checked config names. A `width` or `depth` of 0 means the model's own."""
     if config.model not in MODELS:
         raise ValueError(f"unknown model {config.model!r}: choose from {', '.join(MODELS)}")
-    if not 0 <= config.dropout < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, not {config.dropout}")
-    sizes = {"width": config.width, "depth": config.depth}
-    for name, size in sizes.items():
-        if size < 0:
-            raise ValueError(f"{name} must be positive, or 0 for the model's own, not {size}")
-    chosen = {name: size for name, size in sizes.items() if size}
+    chosen = {name: config[name] for name in ("width", "depth") if config[name]}
     return MODELS[config.model](num_classes, config.use_bias, config.dropout, **chosen)

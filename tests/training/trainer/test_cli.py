@@ -34,6 +34,13 @@ def test_help_loads_none_of_the_trainer():
     assert not {"lipmargin.training", "flax", "matplotlib", "absl"} & set(loaded)
 
 
+def test_a_mistyped_field_is_refused_before_jax_loads():
+    code = "import sys, lipmargin.cli as c; print(c.main(sys.argv[1:]), *sys.modules)"
+    command = [sys.executable, "-c", code, "train", "--workdir=unused", "--config.l3=1"]
+    status, *loaded = subprocess.check_output(command, text=True).split()
+    assert status == "1" and "jax" not in loaded
+
+
 def test_train_then_plot(tmp_path, capsys, drawing):
     assert main(["train", f"--workdir={tmp_path / 'run'}", *flags()]) == 0
     printed = capsys.readouterr()
