@@ -22,9 +22,8 @@ class Layout:
     def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
         self._shapes = shapes
         depths, sizes = np.array(shapes).T
-        rows = np.repeat(-(-sizes // _ROW), depths)
-        self._layers = np.arange(len(rows), dtype=np.int32)
-        self._owners = np.repeat(self._layers, rows)
+        self._rows = np.repeat(-(-sizes // _ROW), depths)
+        self._owners = np.repeat(np.arange(len(self._rows)), self._rows)
         self.shape = len(self._owners), _ROW
 
     def pack(self, stacks: Sequence[jax.Array]) -> jax.Array:
@@ -41,8 +40,11 @@ class Layout:
         return numbers[..., self._owners, None]
 
     def _by_layer(self, numbers: jax.Array) -> jax.Array:
-        """From one number a row. A scatter's sums would differ from run to run on a GPU."""
-        return jnp.where(jnp.equal(self._layers[:, None], self._owners[None]), numbers[None], 0)
+        """One number a row, as a padded table with a line for each layer. A scatter would need no
+        table, but its sums would differ from run to run on a GPU."""
+        firsts, places = np.cumsum(self._rows) - self._rows, jnp.arange(self._rows.max())[None]
+        table = numbers.at[firsts[:, None] + places].get(mode="clip")
+        return jnp.where(places < self._rows[:, None], table, 0)
 
     def inner(self, x: jax.Array, y: jax.Array) -> jax.Array:
         return self._by_layer(jnp.sum(x * y, axis=1)).sum(axis=1)

@@ -133,3 +133,39 @@ def test_refusals(model, message):
 def test_a_reference_of_another_shape_is_refused():
     with pytest.raises(ValueError, match="same structure and shapes"):
         lipmargin.measure(mlp, [EYE], X, reference=[EYE[:2]])
+
+
+def test_layers_that_are_measured_together_leave_each_other_alone():
+    scales = [1, 0, 1e-30, np.nan, 1e30, 1]
+    widths = [300, 40, 40, 40, 40, 3]
+    kernels = [normal(i, 50, widths[i], scale=scale) for i, scale in enumerate(scales)]
+
+    def side_by_side(kernels, x):
+        return jnp.concatenate([x @ kernel for kernel in kernels], axis=1)
+
+    x = np.ones((1, 50), "f")
+    found = lipmargin.measure(side_by_side, kernels, x)
+    init, update = lipmargin.monitor(side_by_side, x)
+    _, row = update(init(kernels), kernels)
+    for name, kernel in zip(found.layers, kernels, strict=True):
+        ends, estimate = found.layers[name].spectral, row[f"spectral_norm/{name}"]
+        if np.isnan(kernel).any():
+            assert np.isnan([*ends, estimate]).all()
+        else:
+            assert holds(ends, spectral(kernel))
+            assert estimate == pytest.approx(spectral(kernel), rel=1e-3, abs=0)
+
+
+def test_biases_of_any_sizes_keep_their_own_norms():
+    widths = [4, 300, 5, 20, 300, 2]
+    kernels, biases = mlp_kernels(*widths), [normal(n, n) * i for i, n in enumerate(widths[1:], 1)]
+
+    def model(layers, x):
+        for kernel, bias in layers:
+            x = jax.nn.relu(x @ kernel + bias)
+        return x
+
+    found = lipmargin.measure(model, list(zip(kernels, biases, strict=True)), X)
+    after = np.cumprod([1, *map(spectral, kernels[:0:-1])])[::-1]
+    expected = after * [np.linalg.norm(bias) for bias in biases]
+    np.testing.assert_allclose(np.exp(found.totals.gains.biases), expected, rtol=2e-3)

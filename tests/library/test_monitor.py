@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from oracles import complexity, mlp, mlp_kernels, normal, spectral
+from oracles import Compilations, complexity, mlp, mlp_kernels, normal, spectral
 
 import lipmargin
 
@@ -198,3 +198,29 @@ def test_mistakes_are_named():
         lipmargin.monitor(mlp, X, n=3)
     with pytest.raises(ValueError, match="another model"):
         MONITOR.update(MONITOR.init(KERNELS), mlp_kernels(12, 8, 4))
+
+
+def test_a_second_plain_call_of_the_penalty_compiles_nothing():
+    gradient = jax.grad(lambda k, s: lipmargin.complexity_penalty(mlp, k, X, s), has_aux=True)
+    _, state = gradient(KERNELS, MONITOR.init(KERNELS))
+    with Compilations() as compiled:
+        gradient([2 * kernel for kernel in KERNELS], state)
+    assert compiled.count == 0
+
+
+def test_the_forms_for_accelerators_agree_with_the_cpus(monkeypatch):
+    def model(kernels, x):
+        for kernel in kernels:
+            groups, layout = x.shape[-1] // kernel.shape[-2], ("NHWC", "HWIO", "NHWC")
+            x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, groups)
+        return x.mean((1, 2))
+
+    kernels = [normal(i, 3, 3, inputs, 12) for i, inputs in enumerate([12, 12, 1, 1])]
+    rows = []
+    for backend in ("cpu", "gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+        jax.clear_caches()
+        init, update = lipmargin.monitor(model, np.ones((1, 16, 16, 12), "f"))
+        rows.append(update(init(kernels), kernels)[1])
+    jax.clear_caches()
+    assert_same(*rows)
