@@ -5,8 +5,8 @@ is slower still. So on a CPU both passes of `fast_conv_pool` are written as matr
 loops that keep their operands in the cache: over rows of patches where the input has few
 channels, and over frequencies, for a fifth of the arithmetic, where it has many.
 
-Inside those loops the spatial axes come first, (height, width, batch, channels), and the batch
-is never the axis looped over, so that a sharded batch stays sharded.
+The batch is never the axis looped over, and leads any axes that it is merged with, so that a
+sharded batch stays sharded.
 """
 
 from collections.abc import Callable
@@ -93,7 +93,7 @@ def _shifted_kernels(kernel: Array) -> Array:
 
 
 def _patches(x: Array, size: int) -> Callable[[Array], Array]:
-    """A function from a row of windows to its patches: (column, batch, patch)."""
+    """A function from a row of windows to its patches: (batch * column, patch)."""
     n, _, w, c = x.shape
     pad, pixels = (size // 2, size // 2), (size + 1) * c
     rows = jnp.pad(x, ((0, 0), pad, pad, (0, 0))).reshape(n, -1, (w + size - 1) * c)
@@ -102,8 +102,8 @@ def _patches(x: Array, size: int) -> Callable[[Array], Array]:
         """The image's full height at one column of windows. Each patch is one slice of it."""
         return lax.dynamic_slice_in_dim(rows, 2 * column * c, pixels, axis=2).reshape(n, -1)
 
-    strips = jax.vmap(strip)(jnp.arange(w // 2))
-    return lambda row: lax.dynamic_slice_in_dim(strips, 2 * row * pixels, (size + 1) * pixels, 2)
+    strips = jax.vmap(strip, out_axes=1)(jnp.arange(w // 2)).reshape(n * (w // 2), -1)
+    return lambda row: lax.dynamic_slice_in_dim(strips, 2 * row * pixels, (size + 1) * pixels, 1)
 
 
 def _patches_forward(x: Array, kernel: Array, bias: Array | None) -> tuple[Array, Residuals]:
@@ -111,31 +111,26 @@ def _patches_forward(x: Array, kernel: Array, bias: Array | None) -> tuple[Array
     patches, matrix = _patches(x, len(kernel)), _shifted_kernels(kernel)
 
     def pooled_row(row: Array) -> tuple[Array, Array]:
-        y = (patches(row) @ matrix).reshape(w // 2, n, 4, -1)
+        y = (patches(row) @ matrix).reshape(n, w // 2, 4, -1)
         return _pool([y[:, :, corner] for corner in range(4)], bias)
 
     pooled, winner = lax.map(pooled_row, jnp.arange(h // 2))
-    return pooled.transpose(2, 0, 1, 3), (x, kernel, bias, winner)
-
-
-def _rows(x: Array) -> Array:
-    """From (column, batch, ...) to a matrix. With the batch leading, its rows can be sharded."""
-    return x.swapaxes(0, 1).reshape(x.shape[0] * x.shape[1], -1)
+    return pooled.swapaxes(0, 1), (x, kernel, bias, winner)
 
 
 def _patches_backward(residuals: Residuals, grad: Array) -> Gradients:
     x, kernel, bias, winner = residuals
-    patches, grad = _patches(x, len(kernel)), grad.transpose(1, 2, 0, 3)
+    patches, grad = _patches(x, len(kernel)), grad.swapaxes(0, 1)
 
     def add_row(row: Array, total: Array) -> Array:
         won = winner[row][:, :, None] == _CORNERS.reshape(1, 1, 4, 1)
         corners = jnp.where(won, grad[row][:, :, None], 0)
-        return total + _rows(patches(row)).T @ _rows(corners)
+        return total + patches(row).T @ corners.reshape(-1, total.shape[1])
 
     total = lax.fori_loop(0, len(grad), add_row, jnp.zeros_like(_shifted_kernels(kernel)))
     (d_kernel,) = jax.linear_transpose(_shifted_kernels, kernel)(total)
     # Training never asks for the gradient of the images, so this is compiled away.
-    unpooled = _unpool(grad, winner).transpose(2, 0, 1, 3)
+    unpooled = _unpool(grad.swapaxes(1, 2), winner.swapaxes(1, 2)).transpose(2, 0, 1, 3)
     (d_x,) = jax.linear_transpose(lambda x: _conv(x, kernel), x)(unpooled)
     return d_x, d_kernel, _bias_gradient(grad, winner, bias)
 
