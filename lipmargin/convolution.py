@@ -111,8 +111,10 @@ def _by_patches(axes: Sequence[Axis], kernel: jax.Array, image: jax.Array) -> ja
     rows, matrix = _patches(axes, image), kernel.reshape(-1, kernel.shape[-1])
     if axes:
         return jnp.dot(rows.reshape(-1, len(matrix)), matrix, precision=_HIGHEST)
-    if on_cpu() and jax.__version_info__ >= (0, 12):  # Its `dot` is ten times slower on a vector.
-        return jnp.sum(rows[:, None] * matrix, axis=0)
+    if on_cpu() and jax.__version_info__ >= (0, 12):
+        # Its `dot` is ten times slower on a vector, and two fused sums are three times slower.
+        apart = lax.optimization_barrier
+        return apart(jnp.sum(apart(rows)[:, None] * matrix, axis=0))
     return jnp.dot(rows, matrix, precision=_HIGHEST)
 
 
