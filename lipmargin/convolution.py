@@ -109,13 +109,12 @@ def on_cpu() -> bool:
 
 def _by_patches(axes: Sequence[Axis], kernel: jax.Array, image: jax.Array) -> jax.Array:
     rows, matrix = _patches(axes, image), kernel.reshape(-1, kernel.shape[-1])
-    if axes:
-        return jnp.dot(rows.reshape(-1, len(matrix)), matrix, precision=_HIGHEST)
-    if on_cpu() and jax.__version_info__ >= (0, 12):
-        # Its `dot` is ten times slower on a vector, and two fused sums are three times slower.
-        apart = lax.optimization_barrier
-        return apart(jnp.sum(apart(rows)[:, None] * matrix, axis=0))
-    return jnp.dot(rows, matrix, precision=_HIGHEST)
+    return jnp.dot(rows.reshape(-1, len(matrix)) if axes else rows, matrix, precision=_HIGHEST)
+
+
+def _avoids_vector_dot(axes: Sequence[Axis], groups: int) -> bool:
+    """On a CPU, jax 0.12 takes about ten times as long for a vector as for a matrix of two rows."""
+    return not axes and groups == 1 and on_cpu() and jax.__version_info__ >= (0, 12)
 
 
 def _patches(axes: Sequence[Axis], image: jax.Array) -> jax.Array:
@@ -135,24 +134,35 @@ def _is_depthwise(groups: int, kernel: jax.Array) -> bool:
     return groups > 1 and kernel.shape[-2] == 1 and few_taps
 
 
-def _depthwise(axes: Sequence[Axis], kernel: jax.Array, image: jax.Array) -> jax.Array:
-    """A sum of shifted images, for an image with a channel for each unit."""
-
-    def summed(taps: jax.Array, image: jax.Array) -> jax.Array:
-        shifted = [image]
-        for position, axis in enumerate(axes):
-            shifted = [part for whole in shifted for part in axis.by_tap(whole, position)]
-        return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps))
-
-    def all_nan(taps: jax.Array, image: jax.Array) -> jax.Array:
-        shape = (*(axis.outputs for axis in axes), image.shape[-1])
-        return jnp.broadcast_to(taps.ravel()[0] * image.ravel()[0], shape)
-
+def _shifted_sum(axes: Sequence[Axis], kernel: jax.Array, image: jax.Array) -> jax.Array:
+    shifted = [image]
+    for position, axis in enumerate(axes):
+        shifted = [part for whole in shifted for part in axis.by_tap(whole, position)]
     taps = kernel.reshape(-1, *(1,) * len(axes), kernel.shape[-1])
+    return functools.reduce(jnp.add, map(jnp.multiply, shifted, taps))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _depthwise(axes: Sequence[Axis], kernel: jax.Array, image: jax.Array) -> jax.Array:
+    """`_shifted_sum`, for an image with a channel for each unit.
+
+    On a CPU, only a branch keeps XLA from fusing it with its neighbours, which is ten times slower.
+    """
     if not on_cpu():
-        return summed(taps, image)
-    # Only a branch keeps XLA from fusing the sum with its neighbours, which is ten times slower.
-    return lax.cond(jnp.isnan(taps.ravel()[0]), all_nan, summed, taps, image)
+        return _shifted_sum(axes, kernel, image)
+
+    def all_nan(kernel: jax.Array, image: jax.Array) -> jax.Array:
+        shape = (*(axis.outputs for axis in axes), image.shape[-1])
+        return jnp.broadcast_to(kernel.ravel()[0] * image.ravel()[0], shape)
+
+    summed = functools.partial(_shifted_sum, axes)
+    return lax.cond(jnp.isnan(kernel.ravel()[0]), all_nan, summed, kernel, image)
+
+
+@_depthwise.defjvp
+def _depthwise_jvp(axes: Sequence[Axis], primals: tuple, tangents: tuple) -> tuple:
+    """Without the branch, which cannot be transposed once `vmap` has made it a selection."""
+    return jax.jvp(functools.partial(_shifted_sum, axes), primals, tangents)
 
 
 # XLA's own convolution is fast on a CPU in one or two dimensions, with channels last and no stride.
@@ -190,6 +200,8 @@ def _image(axes: Sequence[Axis], x: jax.Array) -> jax.Array:
 
 
 def apply(axes: Sequence[Axis], groups: int, kernel: jax.Array, x: jax.Array) -> jax.Array:
+    if _avoids_vector_dot(axes, groups):
+        return _by_patches(axes, kernel, jnp.pad(x[None], ((0, 1), (0, 0)))).sum(axis=0)
     image = _image(axes, x)
     if _is_native(axes, groups, kernel):
         return _native(axes, kernel, image).ravel()
@@ -201,9 +213,11 @@ def apply(axes: Sequence[Axis], groups: int, kernel: jax.Array, x: jax.Array) ->
 
 
 def adjoint(axes: Sequence[Axis], groups: int, kernel: jax.Array, y: jax.Array) -> jax.Array:
-    """For two forms, JAX's own transpose is several times slower than the flipped kernel."""
+    """JAX's own transpose of `apply`, except where that is several times slower."""
+    if _avoids_vector_dot(axes, groups):
+        return jnp.sum(kernel * y[None], axis=1)
     size = math.prod(axis.size for axis in axes) * kernel.shape[-2] * groups
-    like, back = jnp.zeros_like(y, shape=size), [axis.transposed() for axis in axes]
+    like, back = jnp.zeros_like(y, shape=size), tuple(axis.transposed() for axis in axes)
     flipped = jnp.flip(kernel, range(len(axes)))
     if _is_native(axes, groups, kernel):
         image = _native(back, flipped.swapaxes(-1, -2), _image(back, y))

@@ -62,6 +62,14 @@ def test_products_and_adjoints(form, seed):
         np.testing.assert_allclose(ours, theirs, atol=2e-4)
 
 
+@pytest.mark.parametrize("version", [(0, 10, 2), (0, 12, 2)])
+def test_a_dense_layer_in_the_form_for_each_jax(version, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    operator, kernel, x, y = Linear(5, 3), normal(0, 5, 3), normal(1, 5), normal(2, 3)
+    np.testing.assert_allclose(operator.apply(kernel, x), x @ kernel, atol=1e-5)
+    np.testing.assert_allclose(operator.adjoint(kernel, y), kernel @ y, atol=1e-5)
+
+
 def test_a_depthwise_kernel_with_nan_gives_nan():
     operator = Linear(1, 2, (Axis(5, 3),), 2)
     kernel = jnp.ones(operator.kernel_shape).at[0, 0, 0].set(np.nan)

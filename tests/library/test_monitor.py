@@ -208,19 +208,34 @@ def test_a_second_plain_call_of_the_penalty_compiles_nothing():
     assert compiled.count == 0
 
 
-def test_the_forms_for_accelerators_agree_with_the_cpus(monkeypatch):
-    def model(kernels, x):
-        for kernel in kernels:
-            groups, layout = x.shape[-1] // kernel.shape[-2], ("NHWC", "HWIO", "NHWC")
-            x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, groups)
-        return x.mean((1, 2))
+def convolutional(kernels, x):
+    for kernel in kernels:
+        groups, layout = x.shape[-1] // kernel.shape[-2], ("NHWC", "HWIO", "NHWC")
+        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, groups)
+    return x.mean((1, 2))
 
-    kernels = [normal(i, 3, 3, inputs, 12) for i, inputs in enumerate([12, 12, 1, 1])]
+
+IMAGE = np.ones((1, 16, 16, 12), np.float32)
+CONVOLUTIONS = [normal(i, 3, 3, inputs, 12) for i, inputs in enumerate([12, 12, 3, 3, 1, 1])]
+
+
+def test_the_forms_for_accelerators_agree_with_the_cpus(monkeypatch):
     rows = []
     for backend in ("cpu", "gpu"):
         monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
         jax.clear_caches()
-        init, update = lipmargin.monitor(model, np.ones((1, 16, 16, 12), "f"))
-        rows.append(update(init(kernels), kernels)[1])
+        init, update = lipmargin.monitor(convolutional, IMAGE)
+        rows.append(update(init(CONVOLUTIONS), CONVOLUTIONS)[1])
     jax.clear_caches()
     assert_same(*rows)
+
+
+def test_gradients_pass_through_stacks_of_each_kind_of_convolution():
+    """R_A is proportional to each kernel, so by Euler's theorem <gradient, kernel> is 1."""
+    state = lipmargin.monitor(convolutional, IMAGE).init(CONVOLUTIONS)
+    for log_complexity in (
+        lambda kernels: lipmargin.complexity_penalty(convolutional, kernels, IMAGE, state)[0],
+        lambda kernels: lipmargin.measure(convolutional, kernels, IMAGE).log_complexity,
+    ):
+        gradients = jax.grad(log_complexity)(CONVOLUTIONS)
+        np.testing.assert_allclose(list(map(np.vdot, gradients, CONVOLUTIONS)), 1, rtol=5e-3)
