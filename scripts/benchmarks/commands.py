@@ -44,7 +44,8 @@ def _short(folder: Path) -> Rows:
 
 
 def _long(folder: Path) -> Rows:
-    fields = {"width": 16, "batch_size": 16, "eval_every": 10, "epochs": 11_112}
+    fields = {"width": 16, "batch_size": 16, "epochs": 11_112}
+    fields |= {"eval_every": 10, "checkpoint_seconds": 2}
     train = (
         "train",
         f"--workdir={folder / 'long'}",
@@ -61,7 +62,7 @@ def _long(folder: Path) -> Rows:
         raise RuntimeError(f"The long run ended with status {run.returncode}.")
     early, late = (memory[len(memory) * tenths // 10] for tenths in (2, 9))
     yield (
-        "`train`, a million steps of a small MLP and 1,100 evaluations",
+        "`train`, a million steps of a small MLP, 1,100 evaluations, a checkpoint every 2 s",
         f"{duration(time.perf_counter() - started)}; {early:.0f} MB after a fifth of that, and "
         f"{late:.0f} MB after nine tenths",
     )

@@ -55,7 +55,7 @@ def _resnet18() -> Rows:
     model, example = resnets.ResNet(), np.zeros((1, 224, 224, 3), np.float32)
     first = once(lambda: lipmargin.measure(model.apply, variables, example))
 
-    tight, loose = measured(layers, 1e-3), measured(layers, 0.15)
+    tight, loose = measured(layers, 1e-3), measured(layers, 0.085)
     peers = [
         lambda method=method: np.array([method(*layer) for layer in layers])
         for method in (peer_norms.gram_iteration, peer_norms.power_steps)
@@ -72,7 +72,7 @@ def _resnet18() -> Rows:
         f"{upper}; Gram iteration {gram}: {seconds[2] / seconds[0]:.1f} times as fast",
     )
     yield (
-        "The same, lower ends at `rtol=0.15`",
+        "The same, lower ends at `rtol=0.085`",
         f"{lower}; 100 power steps {power}: {seconds[3] / seconds[1]:.1f} times faster",
     )
     doubled = jax.tree.map(lambda x: 2 * x, variables)
