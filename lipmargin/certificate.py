@@ -114,7 +114,7 @@ def _review(goal: _Goal, coefficients: jax.Array, progress: _Progress) -> _Progr
     # At the wanted upper end, ln p grows about in step with the steps. Go most of that way.
     reached = jnp.max(jnp.where((values <= wanted[:, None]) & (log_p > 0), log_p, 0), axis=1)
     growth = jnp.clip(0.6 * (goal.log_threshold / reached - 1), 0.04, 0.5)
-    more = 1 + growth * steps
+    more = 1 + growth * steps.astype(jnp.float32)
     until = jnp.minimum(steps + more.astype(steps.dtype), goal.max_steps)
     broken = ~jnp.isfinite(coefficients[jnp.arange(len(steps)), steps].sum(axis=1))
     ends = (jnp.where(broken, jnp.nan, end) for end in (lower, upper))

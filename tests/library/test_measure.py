@@ -105,6 +105,13 @@ def test_a_gpus_compiler_options_are_known_and_only_outermost(monkeypatch):
         assert float(function(1.0)) == pytest.approx(np.log(2), abs=1e-4)
 
 
+def test_under_strict_promotion():
+    kernels = mlp_kernels(40, 40, 2)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        found = lipmargin.measure(mlp, kernels, np.ones((1, 40), "f"))
+    assert found.log_complexity == pytest.approx(np.log(complexity(kernels)), abs=2e-3)
+
+
 def test_with_64_bit_types():
     kernels = [np.float64(kernel) for kernel in mlp_kernels(40, 40, 2)]
     with jax.enable_x64():
