@@ -1,7 +1,5 @@
 """The mathematics of each step of the proof, on cases small enough to check by brute force."""
 
-import itertools
-
 import numpy as np
 import pytest
 import scipy.integrate
@@ -98,8 +96,8 @@ def test_rademacher_complexity_is_between_the_bounds():
     networks = [
         (np.stack([w, -w], axis=1) / 2**0.5, np.array([[1], [-1]]) / 2**0.5) for w in directions
     ]
-    for norm, layer in itertools.product((spectral,), networks[3]):
-        assert norm(layer) == pytest.approx(1)
+    for layer in networks[3]:
+        assert spectral(layer) == pytest.approx(1)
     outputs = np.stack([(np.maximum(x @ first, 0) @ second)[:, 0] for first, second in networks])
     assert monte_carlo_rademacher(outputs) >= rademacher.rademacher_lower_bound(
         1, np.linalg.norm(x), n
