@@ -4,7 +4,6 @@ Arithmetic on all of them then takes a few kernels in all, and not a few for eac
 kernels are what takes time to compile, and on a GPU to launch.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import jax
@@ -22,7 +21,8 @@ class Layout:
     def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
         self._shapes = shapes
         depths, sizes = np.array(shapes).T
-        self._rows = np.repeat(-(-sizes // _ROW), depths)
+        rows = -(-sizes // _ROW)
+        self._rows, self._stack_starts = np.repeat(rows, depths), np.cumsum(rows * depths)[:-1]
         self._owners = np.repeat(np.arange(len(self._rows)), self._rows)
         self.shape = len(self._owners), _ROW
 
@@ -31,8 +31,7 @@ class Layout:
         return jnp.concatenate([stack.reshape(-1, _ROW) for stack in padded])
 
     def unpack(self, packed: jax.Array) -> list[jax.Array]:
-        ends = itertools.accumulate(depth * -(-size // _ROW) for depth, size in self._shapes)
-        parts = zip(jnp.split(packed, list(ends)[:-1]), self._shapes, strict=True)
+        parts = zip(jnp.split(packed, self._stack_starts), self._shapes, strict=True)
         return [rows.reshape(depth, -1)[:, :size] for rows, (depth, size) in parts]
 
     def spread(self, numbers: jax.Array) -> jax.Array:

@@ -86,12 +86,12 @@ def summarize(
 ) -> tuple[LayerNorms, Totals | None]:
     """Completes the stacks' spectral norms, be they intervals or estimates, for all layers."""
     moved = kernels if references is None else map(jnp.subtract, kernels, references)
-    scales = jax.vmap(scaling.unit_scale)(stacks.join(spectral).upper)
+    joined = stacks.join(spectral)
+    scales = jax.vmap(scaling.unit_scale)(joined.upper)
     parts = zip(network.stacks, moved, stacks.split(scales, kernels), strict=True)
     scaled = stacks.join([stacks.over(functools.partial(_distances, op), *p) for op, *p in parts])
-    ends, groups, atoms = network.in_layer_order(
-        (stacks.join(spectral), *(distance / scales for distance in scaled))
-    )
+    ends = network.in_layer_order(joined)
+    groups, atoms = network.in_layer_order([distance / scales for distance in scaled])
     layers = LayerNorms(ends, groups)
     if network.obstacle:
         return layers, None
