@@ -1,4 +1,5 @@
-from .analysis import analyze
+from .analysis.analyze import analyze
+from .analysis.report import Report
 from .classification import (
     certified_accuracy,
     certified_radii,
@@ -6,15 +7,14 @@ from .classification import (
     normalized_margins,
     ramp_loss,
 )
-from .declarations import declare_lipschitz
-from .intervals import Interval
-from .monitoring import Monitor, complexity_penalty, monitor
+from .monitoring.monitor import Monitor, complexity_penalty, monitor
+from .monitoring.tracking import MonitorState
 from .network.graph import UnsupportedOperation
 from .network.measurement import Measurement, measure
-from .operators import group_norm
-from .report import Report
-from .spectral import power_iteration, spectral_norm
-from .tracking import MonitorState
+from .norms.intervals import Interval
+from .norms.spectral import power_iteration, spectral_norm
+from .operators.linear import group_norm
+from .tracing.declarations import declare_lipschitz
 
 __all__ = [
     "Interval",

@@ -29,7 +29,7 @@ import lipmargin
 from lipmargin import files
 
 if TYPE_CHECKING:
-    from lipmargin.report import Report
+    from lipmargin.analysis.report import Report
 
 FORMAT = 1
 LOGS = ("metrics.jsonl", "metrics.f32", "eval.jsonl")

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from lipmargin import scaling, stacks
 from lipmargin.bounds.covering import log_network_size
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Measurement
 from lipmargin.network.model import Weights
-from lipmargin.operators import Linear
+from lipmargin.numerics import scaling, stacks
+from lipmargin.operators.linear import Linear
 
 
 class DataNorms(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from lipmargin.logs import namespace
+from lipmargin.numerics.logs import namespace
 
 
 class Terms(NamedTuple):

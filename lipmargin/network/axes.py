@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 
-from lipmargin.program import Op, Value
+from lipmargin.tracing.program import Op, Value
 
 ELEMENTWISE = frozenset(
     """abs add add_any and asinh atan ceil clamp convert_element_type cos div eq erf erfc exp exp2

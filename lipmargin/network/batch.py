@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lipmargin.network import axes
 from lipmargin.network.model import Model
-from lipmargin.program import Op, Value
+from lipmargin.tracing.program import Op, Value
 
 _RESIZING = ("slice", "dynamic_slice", "split", "concatenate", "tile")
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import scaling
-from lipmargin.logs import LOG_ZERO, log
 from lipmargin.network.graph import Network
 from lipmargin.network.model import Weights
+from lipmargin.numerics import scaling
+from lipmargin.numerics.logs import LOG_ZERO, log
 
 MAX_NODES = 8192
 _MOST_UNROLLED = 12

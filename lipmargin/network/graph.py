@@ -13,8 +13,8 @@ import numpy as np
 from lipmargin.network import batch, layers, patterns, steps
 from lipmargin.network.model import Model, Weights, read_model
 from lipmargin.network.steps import Bias, Step
-from lipmargin.operators import Linear
-from lipmargin.program import Value
+from lipmargin.operators.linear import Linear
+from lipmargin.tracing.program import Value
 
 _RESHAPING = ("reshape", "squeeze", "transpose", "convert_element_type")
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lipmargin.convolution import Axis
 from lipmargin.network import padding
 from lipmargin.network.axes import after_reshape, only_reshapes
 from lipmargin.network.model import Model
-from lipmargin.operators import Diagonal, Linear
-from lipmargin.program import Evaluation, Op, Value
+from lipmargin.operators.convolution import Axis
+from lipmargin.operators.diagonal import Diagonal
+from lipmargin.operators.linear import Linear
+from lipmargin.tracing.program import Evaluation, Op, Value
 
 
 class _Affine(NamedTuple):
@@ -29,7 +30,7 @@ class _Affine(NamedTuple):
 class Layer:
     model: Model
     op: Op
-    operator: Linear
+    operator: Linear | Diagonal
     weight: Value
     as_kernel: Callable[[Evaluation], jax.Array]
     input: Value
@@ -129,7 +130,7 @@ def diagonal(model: Model, op: Op, x: Value, weight: Value, *, one_sided: bool =
     (output,), unit_axes = op.outputs, tuple(sorted(model.varying_axes(weight)))
     units = math.prod(output.shape[axis] for axis in unit_axes)
     repeats = max(output.size // units // model.batch_size, 1)
-    operator = Diagonal(1, units, (), units, repeats, one_sided)
+    operator = Diagonal(units, repeats, one_sided)
 
     def as_kernel(values: Evaluation) -> jax.Array:
         scale = model.compact(values, weight)

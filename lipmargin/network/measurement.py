@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import intervals, logs, scaling, stacks
-from lipmargin.intervals import Interval
 from lipmargin.network.gains import Gains, gains
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.model import Weights, read_reference
-from lipmargin.operators import Linear
+from lipmargin.norms import intervals
+from lipmargin.norms.intervals import Interval
+from lipmargin.numerics import logs, scaling, stacks
+from lipmargin.operators.linear import Linear
 
 
 class LayerNorms(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from lipmargin.network import axes
-from lipmargin.program import Evaluation, Op, Program, Value, trace
+from lipmargin.tracing.program import Evaluation, Op, Program, Value, trace
 
 
 class Skeleton(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from lipmargin.network.axes import after_reshape, only_reshapes
 from lipmargin.network.model import Model
-from lipmargin.program import Op, Value
+from lipmargin.tracing.program import Op, Value
 
 
 class View(NamedTuple):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from lipmargin.network import rules
 from lipmargin.network.axes import ELEMENTWISE
 from lipmargin.network.model import Model
-from lipmargin.program import Op, Program, Value, trace
+from lipmargin.tracing.program import Op, Program, Value, trace
 
 _COMMUTATIVE = ("add", "mul", "max", "min")
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lipmargin import scaling
-from lipmargin.convolution import Axis
-from lipmargin.program import Op
+from lipmargin.numerics import scaling
+from lipmargin.operators.convolution import Axis
+from lipmargin.tracing.program import Op
 
 
 class Rule(NamedTuple):

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lipmargin import scaling
 from lipmargin.network import layers, rules
 from lipmargin.network.axes import ELEMENTWISE
 from lipmargin.network.model import Model, Weights
 from lipmargin.network.patterns import Match
-from lipmargin.program import Declared, Evaluation, Op, Value
+from lipmargin.numerics import scaling
+from lipmargin.tracing.program import Declared, Evaluation, Op, Value
 
 
 class Bias(NamedTuple):

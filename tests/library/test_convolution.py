@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 from oracles import normal
 
-from lipmargin.convolution import Axis
-from lipmargin.operators import Linear
+from lipmargin.operators.convolution import Axis
+from lipmargin.operators.linear import Linear
 
 FORMS = {  # Inputs, units, groups, and the largest stride.
     "patches": (2, 3, 1, 3),

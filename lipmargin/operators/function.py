@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import operators
-from lipmargin.program import Evaluation, Op, Program, trace
+from lipmargin.operators import linear
+from lipmargin.tracing.program import Evaluation, Op, Program, trace
 
 
 def _widened(x: Any) -> Any:
@@ -94,12 +94,12 @@ class LinearFunction:
 def read(function: Callable, example: Any) -> tuple[LinearFunction, list[jax.Array]]:
     """The operator of a function on arrays like `example`, and its weights."""
     shape, dtype = np.shape(example), jnp.result_type(example)
-    operators.real_float32(np.zeros((), dtype))
+    linear.real_float32(np.zeros((), dtype))
     dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.float32
 
     def on_vectors(x: jax.Array) -> jax.Array:
         outputs = jax.tree.leaves(function(x.reshape(shape).astype(dtype)))
-        return jnp.concatenate([operators.real_float32(y).ravel() for y in outputs])
+        return jnp.concatenate([linear.real_float32(y).ravel() for y in outputs])
 
     program, weights = trace(on_vectors, jax.ShapeDtypeStruct((math.prod(shape),), jnp.float32))
     return LinearFunction(program), weights

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lipmargin import lanczos
-from lipmargin.intervals import Interval
 from lipmargin.network import measurement
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import LayerNorms, Totals
 from lipmargin.network.model import Weights
-from lipmargin.operators import Diagonal, Linear
+from lipmargin.norms import lanczos
+from lipmargin.norms.intervals import Interval
+from lipmargin.operators.diagonal import Diagonal
+from lipmargin.operators.linear import Linear
 
 _COLD_START_PRODUCTS = 80
 

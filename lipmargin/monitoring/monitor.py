@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from lipmargin import classification, tracking
+from lipmargin import classification
 from lipmargin.bounds import theorem
+from lipmargin.monitoring import tracking
+from lipmargin.monitoring.tracking import MonitorState
 from lipmargin.network import model
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.measurement import Measurement, Totals, assemble
-from lipmargin.tracking import MonitorState
 
 Row = dict[str, jax.Array]
 

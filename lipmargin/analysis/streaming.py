@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lipmargin import classification, scaling
+from lipmargin import classification
 from lipmargin.bounds.earlier import DataNorms
 from lipmargin.network.model import Model, Weights
+from lipmargin.numerics import scaling
 
 _BATCHES_IN_FLIGHT = 4
 _LARGEST_BATCH = 2048

@@ -9,17 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from lipmargin import intervals, lanczos, linear_function, operators, scaling, stacks
-from lipmargin.intervals import Interval
+from lipmargin.norms import intervals, lanczos
+from lipmargin.norms.intervals import Interval
+from lipmargin.numerics import scaling, stacks
+from lipmargin.operators import function, linear
 
 
 def _read(op: ArrayLike | Callable, example: Any) -> tuple[lanczos.Operator, Any]:
     if not callable(op):
-        matrix = operators.real_float32(op)
-        return operators.dense(matrix), matrix
+        matrix = linear.real_float32(op)
+        return linear.dense(matrix), matrix
     if example is None:
         raise ValueError("The norm of a function needs an example input, for its shape.")
-    return linear_function.read(op, example)
+    return function.read(op, example)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -31,7 +33,7 @@ def _has_offset(operator: lanczos.Operator, weights: Any) -> jax.Array:
 
 def _if_linear(operator: lanczos.Operator, weights: Any, norms: Any) -> Any:
     """The norms, unless the function has a bias: that is an error, or NaN where it is traced."""
-    if isinstance(operator, operators.Linear):
+    if isinstance(operator, linear.Linear):
         return norms
     affine = _has_offset(operator, lax.stop_gradient(weights))
     if isinstance(affine, jax.core.Tracer):
@@ -81,7 +83,7 @@ def spectral_norm(
 def _power_steps(
     operator: lanczos.Operator, weights: Any, vector: jax.Array, steps: int, transposed: bool
 ) -> tuple[jax.Array, jax.Array]:
-    fixed, start = lax.stop_gradient((weights, operators.real_float32(vector).ravel()))
+    fixed, start = lax.stop_gradient((weights, linear.real_float32(vector).ravel()))
     first, second = (operator.apply, operator.adjoint)[:: -1 if transposed else 1]
 
     def direction(x: jax.Array) -> jax.Array:

@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from lipmargin import intervals, logs, streaming
+from lipmargin.analysis import streaming
+from lipmargin.analysis.report import Report
 from lipmargin.bounds import covering, earlier, selection, theorem
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.measurement import Measurement, measure_network
-from lipmargin.report import Report
+from lipmargin.norms import intervals
+from lipmargin.numerics import logs
 
 _LAYER_DELTA = 1e-6
 _OWN_STREAM = 1  # Weights trained with `measure` in their loss depend on its start vectors.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import ragged, scaling, stacks
+from lipmargin.numerics import ragged, scaling, stacks
 
 _MOMENTUM = 0.9
 _NOISE = 1e-2

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
+    from lipmargin.analysis.report import Report
     from lipmargin.bounds.selection import Bound
-    from lipmargin.report import Report
 
 
 def _from_log(log: float) -> str:

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import lanczos, scaling, stacks
+from lipmargin.norms import lanczos
+from lipmargin.numerics import scaling, stacks
 
 _MAX_STEPS = 4096
 _FIRST_STEPS = 2

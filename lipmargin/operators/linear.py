@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lipmargin import convolution, scaling
-from lipmargin.convolution import Axis
+from lipmargin.numerics import scaling
+from lipmargin.operators import convolution
+from lipmargin.operators.convolution import Axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,19 +89,6 @@ class Linear:
         """The norm that Maurey's lemma needs when its atoms are the kernel's own entries."""
         rereads = math.prod(axis.rereads() for axis in self.axes)
         return math.sqrt(rereads) * jnp.sum(scaling.sqrt(jnp.sum(jnp.square(kernel), axis=-2)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Diagonal(Linear):
-    """A learned scale for each unit or, if `one_sided`, a learned slope for negative inputs."""
-
-    one_sided: bool = False
-
-    def spectral_norm(self, kernel: jax.Array) -> jax.Array:
-        return jnp.maximum(scaling.peak(kernel), float(self.one_sided))
-
-    def atom_norm(self, kernel: jax.Array) -> jax.Array:
-        return scaling.sqrt(jnp.sum(jnp.square(kernel)))
 
 
 def real_float32(weights: ArrayLike) -> jax.Array:

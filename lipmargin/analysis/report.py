@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from lipmargin import classification, files, printing
+from lipmargin import classification, files
+from lipmargin.analysis import printing
 from lipmargin.bounds.selection import Bound
-from lipmargin.intervals import Interval
 from lipmargin.network.measurement import LayerNorms
+from lipmargin.norms.intervals import Interval
 
 FORMAT_VERSION = 1
 _ARRAYS = ("margins", "test_margins")

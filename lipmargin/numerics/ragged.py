@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lipmargin import scaling
+from lipmargin.numerics import scaling
 
 _ROW = 256
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin import certificate, lanczos, scaling, stacks
-from lipmargin.operators import Diagonal
+from lipmargin.norms import certificate, lanczos
+from lipmargin.numerics import scaling, stacks
+from lipmargin.operators.diagonal import Diagonal
 
 SMALLEST_DELTA = 1e-7
 _PRIVATE_SEED = 0x6C69706D

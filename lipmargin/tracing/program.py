@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
-from lipmargin import declarations
+from lipmargin.tracing import declarations
 
 MAX_OPERATIONS = 100_000
 _CALLS = {

@@ -1,0 +1,1 @@
+"""From a trained model and its data to a `Report`."""

@@ -1,0 +1,1 @@
+"""Estimates at every training step: the state, the rows and the penalty."""

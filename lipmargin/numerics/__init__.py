@@ -1,0 +1,1 @@
+"""Arithmetic that stays in range, many arrays in few, and all that depends on the backend."""

@@ -1,0 +1,1 @@
+"""Linear maps as products and adjoints, without their matrices."""
