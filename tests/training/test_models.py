@@ -1,3 +1,5 @@
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lipmargin.training import models
 from lipmargin.training.config import checked
+from lipmargin.training.models import vit
 from lipmargin.training.models.conv_pool import fast_conv_pool
 
 
@@ -191,3 +194,36 @@ def test_dropout_acts_in_training_alone(model):
 def test_mistakes_are_named(model, fields, shape, cause):
     with pytest.raises(ValueError, match=cause):
         shapes(build(model, **fields), *shape)
+
+
+@pytest.mark.parametrize("model", models.MODELS)
+def test_half_precision_is_for_training_and_leaves_weights_and_inference_in_float32(model):
+    def product_dtypes(train):
+        apply = partial(half.apply, train=train, mutable="batch_stats")
+        jaxpr = jax.make_jaxpr(apply)(variables, x)
+        assert {value.dtype for value in jaxpr.out_avals} == {np.dtype("float32")}
+        products = ("dot_general", "conv_general_dilated")
+        return {str(e.outvars[0].aval.dtype) for e in jaxpr.eqns if e.primitive.name in products}
+
+    full, x = build(model, width=4, depth=1, use_bias=True), normal(4, 8, 8, 1)
+    half = full.clone(dtype="bfloat16")
+    variables = shapes(half, *x.shape)
+    assert variables == shapes(full, *x.shape)
+    assert product_dtypes(train=True) == {"bfloat16"}
+    assert product_dtypes(train=False) == {"float32"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "values"),
+    [((8, 8, 1), 16, 4), ((28, 28, 1), 49, 16), ((224, 224, 3), 64, 2352), ((9, 1, 2), 5, 8)],
+)
+def test_vit_cuts_any_image_into_at_most_64_patches(shape, tokens, values):
+    params = shapes(build("vit", width=6, depth=1), 1, *shape)["params"]
+    assert params["positions"].shape == (1, tokens, 6)
+    assert params["patches"]["kernel"].shape == (values, 6)
+
+
+def test_vit_patches_are_squares_of_neighbouring_pixels():
+    image = np.arange(1, 13, dtype=np.float32).reshape(1, 3, 4, 1)
+    expected = [[1, 2, 5, 6], [3, 4, 7, 8], [9, 10, 0, 0], [11, 12, 0, 0]]
+    assert vit._patches(image).tolist() == [expected]

@@ -52,6 +52,8 @@ def fast_conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
     # A transform costs more per pixel as images grow.
     if h % 2 or w % 2 or not (few_channels or max(h, w) <= 64):
         return conv_pool(x, kernel, bias)
+    if x.dtype != jnp.float32:  # The transforms would magnify half precision's rounding.
+        return conv_pool(x, kernel, bias)
     on_cpu = _by_patches if few_channels else _by_frequencies
     return lax.platform_dependent(x, kernel, bias, cpu=on_cpu, default=conv_pool)
 
