@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lipmargin.numerics.logs import namespace
+from lipmargin.numerics.log_space import namespace
 
 MARGIN_LIPSCHITZ = math.sqrt(2)
 """The margin's Lipschitz constant as a function of the logits, in l2."""

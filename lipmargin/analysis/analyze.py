@@ -14,7 +14,7 @@ from lipmargin.bounds import covering, earlier, selection, theorem
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.measurement import Measurement, measure_network
 from lipmargin.norms import intervals
-from lipmargin.numerics import logs
+from lipmargin.numerics import log_space
 
 _LAYER_DELTA = 1e-6
 _OWN_STREAM = 1  # Weights trained with `measure` in their loss depend on its start vectors.
@@ -31,7 +31,7 @@ def _paper_bound(
     network: Network, found: Measurement, margins: np.ndarray, log_rms: float, delta: float
 ) -> selection.Bound | None:
     gains, layers = found.totals.gains, found.layers.values()
-    if not network.is_chain or not logs.is_zero(gains.largest_constant) or len(margins) < 2:
+    if not network.is_chain or not log_space.is_zero(gains.largest_constant) or len(margins) < 2:
         return None
     chain = theorem.Chain(
         spectral=np.array([layer.spectral.upper for layer in layers]),

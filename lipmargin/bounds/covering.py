@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lipmargin.numerics.logs import log_norm, namespace
+from lipmargin.numerics.log_space import log_norm, namespace
 
 
 def log_maurey_size(log_radius: Any, atoms: Any) -> Any:

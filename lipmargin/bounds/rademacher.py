@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from lipmargin.numerics.logs import namespace
+from lipmargin.numerics.log_space import namespace
 
 
 class Terms(NamedTuple):

@@ -10,7 +10,7 @@ from lipmargin.bounds.rademacher import Terms
 from lipmargin.classification import MARGIN_LIPSCHITZ
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Totals
-from lipmargin.numerics.logs import log_norm, namespace
+from lipmargin.numerics.log_space import log_norm, namespace
 
 LOG_GRID_POINTS = 31 * math.log(2)
 """Each norm, and gamma, is rounded up to one of the 2^31 float32 numbers that are not negative."""

@@ -15,7 +15,7 @@ from jax import lax
 from lipmargin.network.graph import Network
 from lipmargin.network.model import Weights
 from lipmargin.numerics import scaling
-from lipmargin.numerics.logs import LOG_ZERO, log
+from lipmargin.numerics.log_space import LOG_ZERO, log
 
 MAX_NODES = 8192
 _MOST_UNROLLED = 12

@@ -16,7 +16,7 @@ from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.model import Weights, read_reference
 from lipmargin.norms import intervals
 from lipmargin.norms.intervals import Interval
-from lipmargin.numerics import logs, scaling, stacks
+from lipmargin.numerics import log_space, scaling, stacks
 from lipmargin.operators.linear import Linear
 
 
@@ -70,12 +70,12 @@ def _distances(
 
 
 def _exposed(log: jax.Array) -> jax.Array:
-    return jnp.where(logs.is_zero(log), -jnp.inf, log)
+    return jnp.where(log_space.is_zero(log), -jnp.inf, log)
 
 
 def log_spectral_complexity(before: jax.Array, groups: jax.Array, after: jax.Array) -> jax.Array:
     """ln R_A = ln (sum_i (u_i b_i d_i)^(2/3))^(3/2), from the logarithms of u, b and d."""
-    return logs.log_norm(before + groups + after, 2 / 3)
+    return log_space.log_norm(before + groups + after, 2 / 3)
 
 
 def summarize(
@@ -97,12 +97,12 @@ def summarize(
     if network.obstacle:
         return layers, None
     found = gains(network, weights, ends.upper)
-    complexity = log_spectral_complexity(found.before, logs.log(groups), found.after)
+    complexity = log_spectral_complexity(found.before, log_space.log(groups), found.after)
     terms = [
         sum(layer.operator.kernel_shape[-2:]) + layer.operator.terms for layer in network.layers
     ]
     atoms *= np.array([1 + scaling.rounding_allowance(count) for count in terms], np.float32)
-    return layers, Totals(_exposed(found.total), _exposed(complexity), found, logs.log(atoms))
+    return layers, Totals(_exposed(found.total), _exposed(complexity), found, log_space.log(atoms))
 
 
 @jax.jit
