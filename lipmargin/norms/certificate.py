@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin.norms import lanczos
 from lipmargin.numerics import scaling, stacks
+from lipmargin.operators.protocol import Operator, from_smaller_side
 
 _MAX_STEPS = 4096
 _FIRST_STEPS = 2
@@ -62,7 +62,7 @@ class _Progress(NamedTuple):
         return cls(none, none + _FIRST_STEPS, exponent, zeros, zeros + jnp.inf)
 
 
-def _first_run(operator: lanczos.Operator, randomness: jax.Array, max_steps: int) -> _Run:
+def _first_run(operator: Operator, randomness: jax.Array, max_steps: int) -> _Run:
     """In place of a previous vector, it holds the noise that joins the first residual."""
     start, noise = randomness[:, : min(operator.shape)]
     coefficients = jnp.zeros((max_steps + 1, 2), jnp.float32)
@@ -70,9 +70,9 @@ def _first_run(operator: lanczos.Operator, randomness: jax.Array, max_steps: int
 
 
 def _advance(
-    operator: lanczos.Operator, first_run: _Run, weights: Any, run: _Run, progress: _Progress
+    operator: Operator, first_run: _Run, weights: Any, run: _Run, progress: _Progress
 ) -> _Run:
-    first, second = lanczos.from_smaller_side(operator, weights)
+    first, second = from_smaller_side(operator, weights)
     root = scaling.power_of_two(progress.exponent)
 
     def step(k: jax.Array, run: _Run) -> _Run:
@@ -136,7 +136,7 @@ def _balanced(progress: _Progress, alpha: jax.Array, may_rescale: jax.Array) -> 
 
 
 def ends(
-    operators: Sequence[lanczos.Operator],
+    operators: Sequence[Operator],
     weights: Sequence[Any],
     randomness: jax.Array,
     rtols: Sequence[float],

@@ -13,6 +13,7 @@ from jax import lax
 from lipmargin.norms import certificate, lanczos
 from lipmargin.numerics import scaling, stacks
 from lipmargin.operators.diagonal import Diagonal
+from lipmargin.operators.protocol import Operator, from_smaller_side
 
 SMALLEST_DELTA = 1e-7
 _PRIVATE_SEED = 0x6C69706D
@@ -35,7 +36,7 @@ def check_tolerances(rtol: float, delta: float) -> None:
 
 
 def gaussians(
-    key: jax.Array | None, operators: Sequence[lanczos.Operator], stream: int = 0
+    key: jax.Array | None, operators: Sequence[Operator], stream: int = 0
 ) -> np.ndarray | jax.Array:
     """The two random vectors that `of_stacks` needs for these operators.
 
@@ -47,9 +48,9 @@ def gaussians(
     return jax.random.normal(jax.random.fold_in(key, _PRIVATE_SEED + stream), shape, jnp.float32)
 
 
-def _small_gram(operator: lanczos.Operator, weights: Any) -> tuple[jax.Array, jax.Array]:
+def _small_gram(operator: Operator, weights: Any) -> tuple[jax.Array, jax.Array]:
     """The Gram matrix of the operator times a scale, padded to one size for all, and the scale."""
-    product, _ = lanczos.from_smaller_side(operator, weights)
+    product, _ = from_smaller_side(operator, weights)
     matrix = jax.vmap(product)(jnp.eye(min(operator.shape), dtype=jnp.float32))
     scale = scaling.unit_scale(matrix)
     gram = jnp.inner(matrix * scale, matrix * scale, precision="highest")
@@ -67,7 +68,7 @@ def _by_squaring(gram: jax.Array, scale: jax.Array) -> jax.Array:
     return jnp.prod(lax.scan(square, gram, exponents)[1]) / scale
 
 
-def _of_small(operators: Sequence[lanczos.Operator], weights: Sequence[Any]) -> list[tuple]:
+def _of_small(operators: Sequence[Operator], weights: Sequence[Any]) -> list[tuple]:
     pairs = zip(operators, weights, strict=True)
     grams = [stacks.over(functools.partial(_small_gram, op), stack) for op, stack in pairs]
     norms = stacks.over(_by_squaring, *stacks.join(grams))
@@ -78,7 +79,7 @@ def _of_large(
     randomness: jax.Array,
     rtol: float,
     delta: float,
-    operators: Sequence[lanczos.Operator],
+    operators: Sequence[Operator],
     weights: Sequence[Any],
 ) -> list[tuple]:
     slacks = [scaling.rounding_allowance(operator.terms) for operator in operators]
@@ -92,7 +93,7 @@ def _widened(lower: jax.Array, upper: jax.Array, terms: int) -> Interval:
 
 
 def of_stacks(
-    operators: Sequence[lanczos.Operator],
+    operators: Sequence[Operator],
     weights: Sequence[Any],
     randomness: jax.Array,
     rtol: float,

@@ -1,8 +1,8 @@
 """Estimates from below of an operator's norm and top singular vector, from a warm start."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,37 +10,12 @@ import numpy as np
 from jax import lax
 
 from lipmargin.numerics import ragged, scaling, stacks
+from lipmargin.operators.protocol import Operator
 
 _MOMENTUM = 0.9
 _NOISE = 1e-2
 _SQUARINGS = 12
 _RESTART_STEPS = 10
-
-
-class Operator(Hashable, Protocol):
-    """A linear map between flat float32 vectors, apart from its weights."""
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The sizes of its input and its output."""
-
-    @property
-    def terms(self) -> int:
-        """The most terms that it or its adjoint sums for one output."""
-
-    @property
-    def batches_well(self) -> bool:
-        """Whether a stack's products are faster under `vmap` than in turn."""
-
-    def apply(self, weights: Any, x: jax.Array) -> jax.Array: ...
-
-    def adjoint(self, weights: Any, y: jax.Array) -> jax.Array: ...
-
-
-def from_smaller_side(operator: Operator, weights: Any) -> tuple[Callable, Callable]:
-    """The operator and its adjoint, the one with the smaller input first."""
-    both = functools.partial(operator.apply, weights), functools.partial(operator.adjoint, weights)
-    return both if operator.shape[0] <= operator.shape[1] else both[::-1]
 
 
 class _Bidiagonal(NamedTuple):

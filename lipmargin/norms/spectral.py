@@ -13,9 +13,10 @@ from lipmargin.norms import intervals, lanczos
 from lipmargin.norms.intervals import Interval
 from lipmargin.numerics import scaling, stacks
 from lipmargin.operators import function, linear
+from lipmargin.operators.protocol import Operator
 
 
-def _read(op: ArrayLike | Callable, example: Any) -> tuple[lanczos.Operator, Any]:
+def _read(op: ArrayLike | Callable, example: Any) -> tuple[Operator, Any]:
     if not callable(op):
         matrix = linear.real_float32(op)
         return linear.dense(matrix), matrix
@@ -25,13 +26,13 @@ def _read(op: ArrayLike | Callable, example: Any) -> tuple[lanczos.Operator, Any
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _has_offset(operator: lanczos.Operator, weights: Any) -> jax.Array:
+def _has_offset(operator: Operator, weights: Any) -> jax.Array:
     """Raises for a function without an adjoint, which is not even affine."""
     operator.adjoint(weights, jnp.zeros(operator.shape[1], jnp.float32))
     return jnp.any(jnp.abs(operator.apply(weights, jnp.zeros(operator.shape[0], jnp.float32))) > 0)
 
 
-def _if_linear(operator: lanczos.Operator, weights: Any, norms: Any) -> Any:
+def _if_linear(operator: Operator, weights: Any, norms: Any) -> Any:
     """The norms, unless the function has a bias: that is an error, or NaN where it is traced."""
     if isinstance(operator, linear.Linear):
         return norms
@@ -45,7 +46,7 @@ def _if_linear(operator: lanczos.Operator, weights: Any, norms: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnames=("operator", "rtol", "delta"))
 def _interval(
-    operator: lanczos.Operator, weights: Any, randomness: jax.Array, rtol: float, delta: float
+    operator: Operator, weights: Any, randomness: jax.Array, rtol: float, delta: float
 ) -> Interval:
     (ends,) = intervals.of_stacks([operator], [stacks.of_one(weights)], randomness, rtol, delta)
     return stacks.only(ends)
@@ -81,7 +82,7 @@ def spectral_norm(
 
 @functools.partial(jax.jit, static_argnames=("operator", "steps", "transposed"))
 def _power_steps(
-    operator: lanczos.Operator, weights: Any, vector: jax.Array, steps: int, transposed: bool
+    operator: Operator, weights: Any, vector: jax.Array, steps: int, transposed: bool
 ) -> tuple[jax.Array, jax.Array]:
     fixed, start = lax.stop_gradient((weights, linear.real_float32(vector).ravel()))
     first, second = (operator.apply, operator.adjoint)[:: -1 if transposed else 1]
