@@ -37,8 +37,11 @@ def renamed(*names):
 
 
 def assert_same(a, b):
-    for one, other in zip(a, b, strict=True):
+    """The arrays have the same bits. The fitted numbers that follow them may round apart."""
+    for one, other in zip(a[:6], b[:6], strict=True):
         np.testing.assert_array_equal(one, other, strict=True)
+    for one, other in zip(a[6:], b[6:], strict=True):
+        np.testing.assert_allclose(one, other, rtol=1e-12)
 
 
 FORMS = {
@@ -48,6 +51,9 @@ FORMS = {
     "big endian": each("x", lambda x: x.astype(">i4")),
     "fortran order": each("x", np.asfortranarray),
     "no channel axis": each("x", lambda x: x[..., 0]),
+    "channels first, declared": each("x", lambda x: x.transpose(0, 3, 1, 2))
+    | {"channels": "first"},
+    "names of channels": CLEAN | {"channels": np.array(["grey"], object)},
     "column of labels": each("y", lambda y: y[:, None].astype(np.uint8)),
     "float labels": each("y", lambda y: y.astype(float)),
     "one-hot": each("y", lambda y: np.eye(3)[y]),
@@ -86,7 +92,7 @@ def with_value(array, index, value):
 
 
 MISTAKES = {
-    r"channels first.*transpose\(0, 2, 3, 1\)": each("x", lambda x: x.transpose(0, 3, 1, 2)),
+    r'channels first.*channels="first"': each("x", lambda x: x.transpose(0, 3, 1, 2)),
     "x_train has NaN .* 1 of .* index 7": CLEAN | {"x_train": with_value(X, (7, 0), np.nan)},
     "x_test has NaN or infinity": CLEAN | {"x_test": with_value(X[:21], 3, -np.inf)},
     "y_train has NaN": CLEAN | {"y_train": with_value(Y, 3, np.nan)},
@@ -117,6 +123,72 @@ def test_wrong_arrays_get_one_line_with_the_cause(cause, file):
     with pytest.raises(ValueError, match=cause) as caught:
         load(dataset=str(file))
     assert "\n" not in str(caught.value)
+
+
+def images(*shape):
+    x = np.random.default_rng(0).integers(256, size=(6, *shape), dtype=np.uint8)
+    return {"x_train": x[:4], "y_train": np.arange(4) % 2, "x_test": x[4:], "y_test": [0, 1]}
+
+
+@pytest.mark.parametrize("shape", [(13, 16, 16), (13, 24, 32), (512, 7, 7), (3, 4, 4), (1, 8, 9)])
+def test_images_that_may_be_channels_first_are_read_only_as_declared(shape, file):
+    arrays = images(*shape)
+    with pytest.raises(ValueError, match="ambiguous"):
+        load(arrays)
+    for channels, order in ("first", (0, 2, 3, 1)), ("last", (0, 1, 2, 3)):
+        np.savez(file, channels=channels, **arrays)
+        loaded = load(dataset=str(file), preprocess="none")
+        np.testing.assert_array_equal(loaded.x_train, arrays["x_train"].transpose(order))
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 13), (24, 32, 13), (7, 7, 512), (1, 9, 3), (9, 1, 1)])
+def test_channels_last_need_no_declaration(shape):
+    assert load(images(*shape)).x_train.shape == (4, *shape)
+
+
+SCALES = {
+    "to 254/255": lambda x: np.minimum(x, 254) / 255,
+    "dark, to 1": lambda x: (x // 2 + 3) / 255,
+    "16 bits": lambda x: x.astype(np.uint16) * 257,
+    "from -1 to 1": lambda x: x / 127.5 - 1,
+    "standardized": lambda x: (x - x.mean()) / x.std(),
+    "centred": lambda x: x - 128.0,
+}
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("key", ["x_train", "x_test"])
+def test_splits_on_different_scales_are_refused(scale, key):
+    with pytest.raises(ValueError, match=r"x_train from .* but x_test from .* one scale"):
+        load(CLEAN | {key: SCALES[scale](CLEAN[key])})
+    assert load(each("x", SCALES[scale])).x_train.std() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("features", [1, 3, 50])
+def test_heavy_tails_and_small_test_sets_are_not_taken_for_another_scale(features):
+    rng, y = np.random.default_rng(features), np.arange(205) % 2
+    for _ in range(100):
+        x = rng.standard_cauchy((205, features)) ** rng.integers(1, 3)
+        arrays = {"x_train": x[5:], "y_train": y[5:], "x_test": x[:5], "y_test": y[:5]}
+        assert len(load(arrays).x_test) == 5
+
+
+@pytest.mark.parametrize(("preprocess", "bits"), [("standardize", 384), ("scale", 64), ("none", 0)])
+@pytest.mark.parametrize("stored", [lambda x: x, np.float32, lambda x: x / 255])
+def test_the_fitted_map_is_given_for_pixels_from_0_to_1(preprocess, bits, stored):
+    arrays = images(5, 5, 3)
+    pixels = arrays["x_test"] / 255
+    arrays |= {key: stored(arrays[key]) for key in ("x_train", "x_test")}
+    loaded = load(arrays, preprocess=preprocess)
+    expected = (pixels - loaded.input_shift) / loaded.input_scale
+    np.testing.assert_allclose(loaded.x_test, expected, rtol=1e-6, atol=1e-6)
+    assert loaded.fitted_bits == bits
+
+
+def test_digits_run_from_0_to_1_and_other_data_keeps_its_units():
+    assert load(preprocess="none").input_scale == 1 / 16
+    for change in (lambda x: x.reshape(len(x), -1)), (lambda x: x - 9.0), (lambda x: x * 0.1):
+        assert load(each("x", change), preprocess="none").input_scale == 1
 
 
 def test_nothing_is_unpickled(file, tmp_path):

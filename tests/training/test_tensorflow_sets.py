@@ -102,13 +102,29 @@ def test_validation_stands_in_for_a_test_split_with_secret_labels(tfds, config):
     assert as_set(zip(*data.load(config)[2:4], strict=True)) == as_set(splits["validation"])
 
 
-def test_images_of_many_sizes_are_cropped_to_their_centres(tfds, config):
+@pytest.mark.parametrize("file_format", ["array_record", "parquet"])
+def test_a_set_that_was_prepared_in_another_format(file_format, tfds, config):
+    splits = {"train": pairs(range(20)), "test": pairs(range(20, 30))}
+    config.dataset = register(tfds, f"tiny_{file_format}", splits)
+    tfds.builder(config.dataset, data_dir=config.data_dir).download_and_prepare(
+        file_format=file_format
+    )
+    loaded = data.load(config)
+    assert as_set(zip(*loaded[:2], strict=True)) == as_set(splits["train"])
+    assert as_set(zip(*loaded[2:4], strict=True)) == as_set(splits["test"])
+
+
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_images_of_many_sizes_are_cropped_to_their_centres(file_format, tfds, config):
     def framed(i):
         return np.pad(np.full((9, 9, 3), 10 + i, np.uint8), ((i, i), (0, 0), (0, 0)))
 
     examples = [(framed(i), i) for i in range(3)]
     splits = {"train": examples, "test": examples}
-    config.dataset = register(tfds, "tiny_ragged", splits, shape=(None, None, 3))
+    config.dataset = register(tfds, f"ragged_{file_format}", splits, shape=(None, None, 3))
+    tfds.builder(config.dataset, data_dir=config.data_dir).download_and_prepare(
+        file_format=file_format
+    )
     loaded = data.load(config)
     assert loaded.x_train.shape == (3, 64, 64, 3)
     assert (loaded.x_train == 10 + loaded.y_train[:, None, None, None]).all()

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
 
 from lipmargin.training.data import forms, inputs, sources
 from lipmargin.training.data.forms import Split
@@ -23,9 +25,21 @@ _TEST_SHARE = 0.2  # Of data that comes without a test split.
 
 
 class Dataset(NamedTuple):
-    """Preprocessed float32 inputs, and int32 labels from 0 to `num_classes - 1`.
+    """The arrays that a run trains and is evaluated on.
 
-    `corrupted` marks the training labels that were redrawn. One may have come out as it was.
+    Attributes:
+        x_train: preprocessed float32 inputs, (n, height, width, channels) or (n, features).
+        y_train: int32 labels from 0 to `num_classes - 1`, (n,).
+        x_test: the test inputs, or the held-out ones, preprocessed like `x_train`.
+        y_test: their labels, which are never redrawn.
+        corrupted: which training labels were redrawn, (n,). One may have come out as it was.
+        num_classes: the number of distinct training labels.
+        input_shift: a number, or one for each channel. The model's input is
+            `(x - input_shift) / input_scale`, for `x` in the data's own units, in which pixels
+            run from 0 to 1.
+        input_scale: a positive number, or one for each channel.
+        fitted_bits: the bits of all numbers that preprocessing fitted to the training examples.
+            A generalization bound has to pay for them.
     """
 
     x_train: np.ndarray
@@ -34,18 +48,30 @@ class Dataset(NamedTuple):
     y_test: np.ndarray
     corrupted: np.ndarray
     num_classes: int
+    input_shift: np.ndarray | float = 0.0
+    input_scale: np.ndarray | float = 1.0
+    fitted_bits: int = 0
 
 
-def load(config: Any, data: Mapping[str, Any] | None = None) -> Dataset:
-    """The data set that the `FIELDS` of `config` describe.
+def load(config: ConfigDict, data: Mapping[str, ArrayLike] | None = None) -> Dataset:
+    """Reads, splits and preprocesses the data set that the `FIELDS` of `config` describe.
 
     Args:
-        config: a run's config, from `config.checked`.
+        config: a run's config, such as `default_config()` with some fields changed.
         data: arrays under the keys of an `.npz`, which stand in for `config.dataset`.
+
+    Returns:
+        The arrays that a run with this config trains on. `data` itself is never changed.
 
     Raises:
         ValueError: a field or an array is wrong or ambiguous.
         OSError: the data cannot be read or downloaded.
+
+    Example:
+        >>> from lipmargin.training import default_config
+        >>> digits = load(default_config())
+        >>> digits.x_train.shape, digits.num_classes
+        ((1437, 8, 8, 1), 10)
     """
     if config.preprocess not in inputs.METHODS:
         raise ValueError(
@@ -61,13 +87,24 @@ def load(config: Any, data: Mapping[str, Any] | None = None) -> Dataset:
         test = Split(train.x[held_out], train.y[held_out])
     labels, corrupted = _redraw(train.y, config.label_noise, num_classes, label_rng)
     x_train = train.x if len(chosen) == len(train.x) else train.x[chosen]
-    x_train, x_test = inputs.preprocess(x_train, test.x, config.preprocess)
+    x_train, x_test, affine = inputs.preprocess(x_train, test.x, config.preprocess)
     if config.random_inputs:
         inputs.replace_by_gaussians(x_train, x_test, input_rng)
-    return Dataset(x_train, labels[chosen], x_test, test.y, corrupted[chosen], num_classes)
+    white = inputs.white_level(train.x)
+    return Dataset(
+        x_train,
+        labels[chosen],
+        x_test,
+        test.y,
+        corrupted[chosen],
+        num_classes,
+        input_shift=affine.shift / white,
+        input_scale=affine.scale / white,
+        fitted_bits=affine.fitted_bits,
+    )
 
 
-def _choose(order: np.ndarray, config: Any, has_test: bool) -> tuple[np.ndarray, np.ndarray]:
+def _choose(order: np.ndarray, config: ConfigDict, has_test: bool) -> tuple[np.ndarray, np.ndarray]:
     """The places of the examples to train on, and of those that stand in for the test set.
 
     The first come from the front of the shuffled `order` and the second from its back, so that
@@ -97,7 +134,10 @@ def _choose(order: np.ndarray, config: Any, has_test: bool) -> tuple[np.ndarray,
 def _redraw(
     labels: np.ndarray, probability: float, num_classes: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The draws do not depend on `probability`, so a higher one only redraws further labels."""
+    """The labels, each redrawn uniformly with this probability, and which of them were.
+
+    The draws do not depend on `probability`, so a higher one only redraws further labels.
+    """
     corrupted = rng.random(len(labels)) < probability
     drawn = rng.integers(num_classes, size=len(labels), dtype=np.int32)
     return np.where(corrupted, drawn, labels), corrupted

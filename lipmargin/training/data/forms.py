@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+CHANNELS_KEY = "channels"  # Holds "first" or "last", where the shape of the images does not tell.
 
 _WORDS = {"x": ("x", "images", "data", "inputs", "features"), "y": ("y", "labels", "targets")}
 _KEYS = {  # A spelling, in lower case and without separators, and the key that it means.
@@ -17,16 +20,24 @@ _KEYS = {  # A spelling, in lower case and without separators, and the key that 
 
 
 class Split(NamedTuple):
-    """Finite inputs with their channels last, in their own dtype, and one label for each."""
+    """The training or the test examples.
+
+    Attributes:
+        x: finite inputs with their channels last, in the dtype that they were saved in.
+        y: one label for each, (n,).
+    """
 
     x: np.ndarray
     y: np.ndarray
 
 
-def splits(data: Mapping[str, Any]) -> tuple[Split, Split | None, int]:
+def splits(data: Mapping[str, ArrayLike]) -> tuple[Split, Split | None, int]:
     """The training split, the test split if there is one, and the number of classes.
 
     Labels become int32: each one's place among the training set's distinct labels, sorted.
+
+    Raises:
+        ValueError: an array is missing, wrong or ambiguous. The message names it, and the remedy.
     """
     if not isinstance(data, Mapping):
         raise ValueError(
@@ -45,23 +56,27 @@ def splits(data: Mapping[str, Any]) -> tuple[Split, Split | None, int]:
 
 def find_keys(names: Iterable[str]) -> dict[str, str]:
     """Which of `names` mean x_train, y_train and, if they are there, x_test and y_test."""
-    names, found = list(names), dict[str, str]()
+    names, meanings = list(names), dict[str, str]()
     for name in names:
         if key := _KEYS.get(re.sub(r"[\W_]", "", str(name).lower())):
-            if key in found:
-                raise ValueError(f"both {found[key]} and {name} could be {key}: keep one of them")
-            found[key] = name
-    has_test = any("test" in str(name).lower() for name in names)
-    for key in ("x_train", "y_train", *(("x_test", "y_test") if has_test else ())):
-        if key not in found:
+            if key in meanings:
+                raise ValueError(
+                    f"both {meanings[key]} and {name} could be {key}: keep one of them"
+                )
+            meanings[key] = name
+    required = ["x_train", "y_train"]
+    if any("test" in str(name).lower() for name in names):
+        required += ["x_test", "y_test"]
+    for key in required:
+        if key not in meanings:
             raise ValueError(
                 f"the data has no {key}, only {names}: name the arrays, as in"
                 " np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)"
             )
-    return found
+    return meanings
 
 
-def _split(data: Mapping[str, Any], x_name: str, y_name: str) -> Split:
+def _split(data: Mapping[str, ArrayLike], x_name: str, y_name: str) -> Split:
     x, y = np.asarray(data[x_name]), np.asarray(data[y_name])
     for name, array in (x_name, x), (y_name, y):
         if array.ndim == 0 or array.size == 0:
@@ -71,19 +86,32 @@ def _split(data: Mapping[str, Any], x_name: str, y_name: str) -> Split:
             f"the lengths differ: {x_name} has shape {x.shape} and {y_name} has shape {y.shape};"
             " the first axis of each must count the examples"
         )
-    return Split(_inputs(x, x_name), _labels(y, y_name))
+    return Split(_inputs(x, x_name, str(data.get(CHANNELS_KEY))), _labels(y, y_name))
 
 
-def _inputs(x: np.ndarray, name: str) -> np.ndarray:
+def _inputs(x: np.ndarray, name: str, channels: str) -> np.ndarray:
+    """`x` with a last axis of channels or features. `channels` is what the data says of them."""
     if not np.can_cast(x.dtype, np.float64, "same_kind"):
         raise ValueError(f"{name} must hold real numbers, not {x.dtype}")
-    if x.ndim == 4 and x.shape[1] <= 4 < min(x.shape[2:]):
-        raise ValueError(
-            f"{name} has shape {x.shape}, which looks like channels first;"
-            f" save {name}.transpose(0, 2, 3, 1), which is (n, height, width, channels)"
-        )
     _check_finite(x, name)
-    return x[..., None] if x.ndim in (1, 3) else x
+    if x.ndim != 4:
+        return x[..., None] if x.ndim in (1, 3) else x
+    if channels == "first":
+        return x.transpose(0, 2, 3, 1)
+    if channels != "last" and not _looks_channels_last(*x.shape[1:]):
+        raise ValueError(
+            f"{name} has shape {x.shape}, which is ambiguous: it may be channels first. Say where"
+            ' the channels are, by saving channels="first" or channels="last" beside the arrays'
+        )
+    return x
+
+
+def _looks_channels_last(height: int, width: int, channels: int) -> bool:
+    """Whether images, read this way, are grey or square, or have the few channels of most."""
+    if channels == 1 or height == width:
+        return True
+    square_if_channels_first = width == channels
+    return not square_if_channels_first and channels <= max(4, min(height, width))
 
 
 def _check_finite(array: np.ndarray, name: str) -> None:
@@ -137,18 +165,39 @@ def _check_alike(train: Split, test: Split, names: Mapping[str, str]) -> None:
             f"the examples of {names['x_train']} have shape {train.x.shape[1:]},"
             f" but those of {names['x_test']} have shape {test.x.shape[1:]}"
         )
-    (low, high), (other_low, other_high) = sorted(
-        ((float(x.min()), float(x.max())) for x in (train.x, test.x)), key=lambda ends: ends[1]
-    )
-    if low == other_low == 0 and high == 1 and other_high == 255:
+    extremes = {names["x_train"]: _extremes(train.x), names["x_test"]: _extremes(test.x)}
+    first, second = extremes.values()
+    if _on_another_scale(first, second) or _on_another_scale(second, first):
+        ranges = [f"{name} from {e.min():.3g} to {e.max():.3g}" for name, e in extremes.items()]
         raise ValueError(
-            f"one of {names['x_train']} and {names['x_test']} runs from 0 to 1 and the other from"
-            " 0 to 255; save both on one scale"
+            f"the splits seem to be scaled differently, {' but '.join(ranges)};"
+            " save both on one scale"
         )
 
 
+def _extremes(x: np.ndarray) -> np.ndarray:
+    """The lowest and the highest value of evenly spread examples: (2, examples)."""
+    sample = x[:: 1 + len(x) // 2000]
+    axes = tuple(range(1, x.ndim))
+    return np.array([sample.min(axes), sample.max(axes)], float)
+
+
+def _on_another_scale(extremes: np.ndarray, other: np.ndarray) -> bool:
+    """Whether nearly every example of one split is unlike nearly every example of the other.
+
+    That is, it is several times as large, or has negative values where the other has none. A few
+    outliers decide nothing, since honest splits of heavy-tailed data differ in theirs.
+    """
+    small_peak = np.quantile(np.abs(extremes).max(axis=0), 0.05)
+    other_large_peak = np.quantile(np.abs(other).max(axis=0), 0.95)
+    centred_alone = np.mean(extremes[0] < 0) > 0.95 and other.min() >= 0
+    return bool(other_large_peak > 0 and (small_peak > 4 * other_large_peak or centred_alone))
+
+
 def _numbered(y: np.ndarray, classes: np.ndarray, name: str) -> np.ndarray:
-    if (unseen := y[~np.isin(y, classes)] if y.dtype.kind == classes.dtype.kind else y).size:
+    """Each label's place among the sorted `classes`. A name never equals a number."""
+    unseen = y[~np.isin(y, classes)] if y.dtype.kind == classes.dtype.kind else y
+    if unseen.size:
         raise ValueError(
             f"{name} has the label {unseen[0]}, which no training example has;"
             " label both splits alike, and shuffle the examples before splitting them"

@@ -14,13 +14,13 @@ import psutil
 
 from lipmargin.training.data import forms
 
-FORMAT = 1  # Of converted data sets. A user's own file carries none.
+FORMAT = 1  # The version of converted data sets. A user's own file carries none.
 FORMAT_KEY = "lipmargin_format"
 
 Header = tuple[tuple[int, ...], np.dtype]
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, TokenError, ValueError)
-_OTHER_FILES = {  # By their first bytes.
+_OTHER_FILES = {  # What a file that cannot be opened is, by its first bytes.
     b"PK": "is truncated or damaged; copy or save it again",
     b"\x80": "is a pickle, which is never loaded; save the arrays with np.savez",
     b"\x93NUMPY": "holds a single array; save x_train and y_train together with np.savez",
@@ -29,23 +29,39 @@ _OTHER_FILES = {  # By their first bytes.
 
 
 def read(path: Path, train_size: int = 0) -> dict[str, np.ndarray]:
-    """The file's inputs and labels, under their own names. Other arrays are left unread."""
+    """Reads a file's inputs and labels, under their own names. Other arrays are left unread.
+
+    Args:
+        path: an `.npz` file.
+        train_size: how many examples will be trained on, or 0 for all. It affects only the check
+            that they fit into memory.
+
+    Raises:
+        ValueError: the file is damaged, of another kind, or too large for the memory.
+    """
     with _open(path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        if FORMAT_KEY in names and (found := _array(archive, FORMAT_KEY).tolist()) != FORMAT:
+        if FORMAT_KEY in names and (version := _array(archive, FORMAT_KEY).tolist()) != FORMAT:
             raise ValueError(
-                f"{path} is in data format {found}, and this lipmargin reads format {FORMAT};"
+                f"{path} is in data format {version}, and this lipmargin reads format {FORMAT};"
                 " delete the file to convert the data set again"
             )
         if names == ["arr_0"]:  # Perhaps a dict that was saved whole, and so pickled.
             _header(archive, "arr_0")
         headers = {name: _header(archive, name) for name in forms.find_keys(names).values()}
+        if forms.CHANNELS_KEY in names:
+            with contextlib.suppress(ValueError):  # It may be a pickled list of channels' names.
+                headers[forms.CHANNELS_KEY] = _header(archive, forms.CHANNELS_KEY)
         require_memory(headers.values(), str(path), train_size)
         return {name: _array(archive, name) for name in headers}
 
 
 def require_memory(arrays: Iterable[Header], what: str, train_size: int = 0) -> None:
-    """Refuses arrays that cannot be held beside a float32 copy of the examples in use."""
+    """Refuses arrays that cannot be held beside a float32 copy of the examples in use.
+
+    Raises:
+        ValueError: they need more memory than is available. The message starts with `what`.
+    """
     needed = 0
     for shape, dtype in arrays:
         rows, row_size = math.prod(shape[:1]), math.prod(shape[1:])

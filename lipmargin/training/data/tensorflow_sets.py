@@ -1,21 +1,30 @@
 """Image classification sets from TensorFlow Datasets, which is imported only to convert one."""
 
+from __future__ import annotations
+
 import importlib.util
 import logging
 import os
 import re
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lipmargin.training.data import npz
 
+if TYPE_CHECKING:
+    import tensorflow as tf
+    from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
+
 SIDE = 64  # Images that differ in size are cropped to a square and resized to this.
+_BATCH_SIZE = 1024
 _TEST_SPLITS = ("test", "validation", "val")
 
 
 def is_installed() -> bool:
+    """Whether the extra `tfds` is there. Imports nothing."""
     return all(map(importlib.util.find_spec, ("tensorflow", "tensorflow_datasets")))
 
 
@@ -29,8 +38,13 @@ def exists(dataset: str, data_dir: Path) -> bool:
     return _base_name(dataset) in names() or _is_prepared(dataset, _root(dataset, data_dir))
 
 
-def decode(dataset: str, data_dir: Path) -> dict[str, Any]:
-    """The set's arrays, under the keys of an `.npz`. Downloads it unless it is prepared."""
+def decode(dataset: str, data_dir: Path) -> dict[str, np.ndarray]:
+    """The set's arrays, under the keys of an `.npz`. Downloads it unless it is prepared.
+
+    Raises:
+        ValueError: TFDS has no such set, it is not one of labelled images, or it is too large.
+        OSError: it cannot be downloaded.
+    """
     builder = _builder(dataset, data_dir)
     keys = _image_and_label(builder.info, dataset)
     _prepare(builder, dataset, data_dir)
@@ -39,18 +53,19 @@ def decode(dataset: str, data_dir: Path) -> dict[str, Any]:
         raise ValueError(f"{dataset} has no train split, only {', '.join(splits)}")
     shape = _image_shape(builder.info.features[keys[0]].shape, dataset)
     dtype = np.dtype(builder.info.features[keys[0]].np_dtype)
-    sizes = [splits[name].num_examples for name in ("train", *_TEST_SPLITS) if name in splits]
-    npz.require_memory([((size, *shape), dtype) for size in sizes[:2]], dataset, train_size=1)
-    arrays = dict[str, Any]()
+    test_splits = [name for name in _TEST_SPLITS if name in splits]
+    sizes = [splits[name].num_examples for name in ["train", *test_splits[:1]]]
+    npz.require_memory([((size, *shape), dtype) for size in sizes], dataset, train_size=1)
+    arrays = dict[str, np.ndarray]()
     arrays["x_train"], arrays["y_train"] = _decode_split(builder, "train", keys, shape, dtype)
-    for name in filter(splits.__contains__, _TEST_SPLITS):
+    for name in test_splits:
         x, y = _decode_split(builder, name, keys, shape, dtype)
         if y.min() >= 0:  # A test split whose labels are secret has -1 for each.
             return arrays | {"x_test": x, "y_test": y}
     return arrays
 
 
-def _tfds() -> Any:
+def _tfds() -> ModuleType:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Leave the GPU's memory to JAX.
     import tensorflow_datasets
@@ -74,24 +89,24 @@ def _root(dataset: str, data_dir: Path) -> Path:
     return data_dir if _is_prepared(dataset, data_dir) else Path(usual).expanduser()
 
 
-def _builder(dataset: str, data_dir: Path) -> Any:
+def _builder(dataset: str, data_dir: Path) -> DatasetBuilder:
     try:
         return _tfds().builder(dataset, data_dir=_root(dataset, data_dir))
     except (AssertionError, ValueError) as error:  # An unknown version, or an unknown config.
         raise ValueError(f"TensorFlow Datasets has no {dataset}: {_one_line(error)}") from None
 
 
-def _image_and_label(info: Any, dataset: str) -> tuple[str, str]:
+def _image_and_label(info: DatasetInfo, dataset: str) -> tuple[str, str]:
     kinds = _tfds().features
     features = dict(info.features.items())
     for image, label, *_ in filter(None, [info.supervised_keys, ("image", "label")]):
-        found = features.get(str(image)), features.get(str(label))
-        if isinstance(found[0], kinds.Image) and isinstance(found[1], kinds.ClassLabel):
+        pair = features.get(str(image)), features.get(str(label))
+        if isinstance(pair[0], kinds.Image) and isinstance(pair[1], kinds.ClassLabel):
             return image, label
     raise ValueError(f"{dataset} is no image classification set: it has {', '.join(features)}")
 
 
-def _prepare(builder: Any, dataset: str, data_dir: Path) -> None:
+def _prepare(builder: DatasetBuilder, dataset: str, data_dir: Path) -> None:
     import requests
     from tensorflow_datasets.core.download import downloader
 
@@ -119,25 +134,44 @@ def _image_shape(declared: tuple[int | None, ...], dataset: str) -> tuple[int, .
 
 
 def _decode_split(
-    builder: Any, split: str, keys: tuple[str, str], shape: tuple[int, ...], dtype: np.dtype
+    builder: DatasetBuilder,
+    split: str,
+    keys: tuple[str, str],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
 ) -> tuple[np.ndarray, np.ndarray]:
     import tensorflow as tf
 
-    def pair(example: dict[str, Any]) -> tuple[Any, Any]:
-        image = example[keys[0]]
+    def fitted(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if not image.shape[:2].is_fully_defined():
             side = tf.reduce_min(tf.shape(image)[:2])
             square = tf.image.resize_with_crop_or_pad(image, side, side)
             image = tf.cast(tf.round(tf.image.resize(square, shape[:2], "area")), image.dtype)
-        return tf.broadcast_to(image, shape), example[keys[1]]
+        return tf.broadcast_to(image, shape), label
 
     size = builder.info.splits[split].num_examples
     x, y = np.empty((size, *shape), dtype), np.empty(size, np.int64)
-    read_config = _tfds().ReadConfig(try_autocache=False)
-    batches = builder.as_dataset(split, read_config=read_config).map(pair).batch(1024)
+    batches = _examples(builder, split, keys).map(fitted).batch(_BATCH_SIZE)
     for i, (images, labels) in enumerate(batches.as_numpy_iterator()):
-        x[1024 * i : 1024 * (i + 1)], y[1024 * i : 1024 * (i + 1)] = images, labels
+        rows = slice(i * _BATCH_SIZE, (i + 1) * _BATCH_SIZE)
+        x[rows], y[rows] = images, labels
     return x, y
+
+
+def _examples(builder: DatasetBuilder, split: str, keys: tuple[str, str]) -> tf.data.Dataset:
+    """The split's pairs of an image and a label, whichever file format it was prepared in."""
+    import tensorflow as tf
+
+    image, label = keys
+    if builder.info.file_format != _tfds().core.FileFormat.ARRAY_RECORD:
+        examples = builder.as_dataset(split, read_config=_tfds().ReadConfig(try_autocache=False))
+        return examples.map(lambda example: (example[image], example[label]))
+    # TensorFlow has no reader for these files, so it is handed the examples one by one.
+    source, features = builder.as_data_source(split), builder.info.features
+    return tf.data.Dataset.from_generator(
+        lambda: ((example[image], example[label]) for example in source),
+        output_signature=tuple(features[key].get_tensor_spec() for key in keys),
+    )
 
 
 def _one_line(error: Exception) -> str:

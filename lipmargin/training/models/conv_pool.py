@@ -18,6 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lipmargin.numerics.backend import by_platform
+
 Residuals = tuple[Array, Array, Array | None, Array]
 Gradients = tuple[Array, Array, Array | None]
 
@@ -55,7 +57,7 @@ def fast_conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
     if x.dtype != jnp.float32:  # The transforms would magnify half precision's rounding.
         return conv_pool(x, kernel, bias)
     on_cpu = _by_patches if few_channels else _by_frequencies
-    return lax.platform_dependent(x, kernel, bias, cpu=on_cpu, default=conv_pool)
+    return by_platform(x, kernel, bias, cpu=on_cpu, accelerator=conv_pool)
 
 
 def _biased(y: Array, bias: Array | None) -> Array:
