@@ -39,6 +39,24 @@ def our_terms(
     return rademacher.error_terms(ramp_loss, log_rademacher, log_n, log_inverse_delta)
 
 
+def estimate(
+    network: Network,
+    totals: Totals,
+    *,
+    ramp_loss: Any,
+    gamma: Any,
+    n: Any,
+    data_norm: Any,
+    delta: float,
+    loose_bits: Any = 0,
+) -> Any:
+    """The theorem's value at one gamma, for the monitor's `bound_estimate`."""
+    xp = namespace(totals.atom_norms)
+    log_sizes = log_part_sizes(network, totals, xp.log(data_norm) - xp.log(n) / 2)
+    log_gamma = xp.log(xp.maximum(gamma, 0))
+    return our_terms(network, log_sizes, delta, ramp_loss, log_gamma, xp.log(n)).value
+
+
 class Chain(NamedTuple):
     """What the paper's lemma needs of a network without biases."""
 

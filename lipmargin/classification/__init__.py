@@ -1,0 +1,33 @@
+"""Labelled data, and what a classifier's logits say about it example by example."""
+
+from lipmargin.classification.arrays import to_numpy
+from lipmargin.classification.examples import Batch, Examples
+from lipmargin.classification.labels import PADDING, read_labels
+from lipmargin.classification.margin import (
+    MARGIN_LIPSCHITZ,
+    LogitShape,
+    log_normalizer,
+    margins,
+    normalized_margins,
+    ramp_loss,
+)
+from lipmargin.classification.radii import certified_accuracy, certified_radii
+from lipmargin.classification.streaming import PerExample, Stream
+
+__all__ = [
+    "MARGIN_LIPSCHITZ",
+    "PADDING",
+    "Batch",
+    "Examples",
+    "LogitShape",
+    "PerExample",
+    "Stream",
+    "certified_accuracy",
+    "certified_radii",
+    "log_normalizer",
+    "margins",
+    "normalized_margins",
+    "ramp_loss",
+    "read_labels",
+    "to_numpy",
+]
