@@ -1,3 +1,5 @@
+from . import bounds as bounds
+from . import runs as runs
 from .analysis.analyze import analyze
 from .analysis.report import Report
 from .classification import (
@@ -15,6 +17,8 @@ from .norms.intervals import Interval
 from .norms.spectral import power_iteration, spectral_norm
 from .operators.linear import group_norm
 from .tracing.declarations import declare_lipschitz
+
+__version__: str
 
 __all__ = [
     "Interval",

@@ -260,9 +260,62 @@ def test_wrong_fields(fields, cause, tmp_path, monkeypatch):
         load(data_dir=str(tmp_path), **fields)
 
 
-def test_a_name_is_looked_up_in_data_dir(tmp_path):
-    np.savez(tmp_path / "mine.npz", **CLEAN)
-    assert_same(load(dataset="mine", data_dir=str(tmp_path)), load(CLEAN))
+@pytest.mark.parametrize(
+    ("name", "stem"),
+    [
+        ("mine", "mine"),
+        ("my set (2)", "my set (2)"),
+        ("ж" * 100, "ж" * 100),
+        ("emnist/letters:3.*.*", "emnist%2Fletters%3A3.%2A.%2A"),
+    ],
+)
+def test_a_name_is_looked_up_in_data_dir(name, stem, tmp_path):
+    np.savez(tmp_path / f"{stem}.npz", **CLEAN)
+    assert_same(load(dataset=name, data_dir=str(tmp_path)), load(CLEAN))
+
+
+@pytest.mark.parametrize("name", ["ж" * 57, "数" * 80, "/".join(["folder" * 9] * 9), "a[1] 50%"])
+def test_any_path_that_the_system_takes_is_read(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = tmp_path / f"{name}.npz"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, **CLEAN)
+    for spelling in str(path), f"{name}.npz", f"~/{name}.npz":
+        assert_same(load(dataset=spelling, data_dir=str(tmp_path)), load(CLEAN))
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match="is not a file"):
+        load(dataset=str(path), data_dir=str(tmp_path))
+
+
+@pytest.mark.parametrize("setting", ["dataset", "data_dir", "TFDS_DATA_DIR"])
+def test_a_url_is_refused_and_becomes_no_folder(setting, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tensorflow_sets, "is_installed", lambda: True)
+    monkeypatch.setattr(tensorflow_sets, "_tfds", lambda: pytest.fail("TFDS was reached"))
+    fields = {"dataset": "mnist", "data_dir": "cache"}
+    if setting in fields:
+        fields[setting] = "s3://bucket/sets"
+    else:
+        monkeypatch.setenv(setting, "s3://bucket/sets")
+    with pytest.raises(ValueError, match=f"^{setting} must be a local path.*mount"):
+        load(**fields)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_conversion_replaces_nothing_of_the_users(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorflow_sets, "is_installed", lambda: True)
+    monkeypatch.setattr(tensorflow_sets, "exists", lambda *_: True)
+    monkeypatch.setattr(tensorflow_sets, "decode", lambda *_: dict(CLEAN))
+    neighbours = [tmp_path / name for name in (".mnist.npz", ".mnist.lock")]
+    for path in neighbours:
+        path.write_text("mine")
+    (tmp_path / "mnist.npz").symlink_to(tmp_path / "unmounted" / "mnist.npz")
+    with pytest.raises(FileExistsError, match=r"mnist\.npz is in the way"):
+        load(dataset="mnist", data_dir=str(tmp_path))
+    (tmp_path / "mnist.npz").unlink()
+    assert_same(load(dataset="mnist", data_dir=str(tmp_path)), load(CLEAN))
+    assert [path.read_text() for path in neighbours] == ["mine", "mine"]
 
 
 def test_the_digits_are_real():

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -16,15 +17,26 @@ _COMMON = ("mnist", "fashion_mnist", "cifar10", "cifar100")
 
 
 def read(dataset: str, data_dir: str, train_size: int = 0) -> dict[str, np.ndarray]:
-    """The arrays of a data set, as they are stored."""
-    return npz.read(_locate(dataset, Path(data_dir).expanduser()), train_size)
+    """Reads the arrays of a data set as they are stored, converting it from TFDS if need be.
+
+    Args:
+        dataset: "digits", the path of an `.npz`, or a name.
+        data_dir: the folder in which named sets are kept.
+        train_size: how many examples will be trained on, or 0 for all.
+
+    Raises:
+        ValueError: the name is unknown, a path is a URL, or the file is damaged.
+        OSError: the file is missing, or the set cannot be downloaded.
+    """
+    return npz.read(_locate(dataset, files.local_path(data_dir, "data_dir")), train_size)
 
 
 def _locate(dataset: str, data_dir: Path) -> Path:
     if dataset == "digits":
         return DIGITS
-    path, cache = Path(os.path.expanduser(dataset)), data_dir / f"{quote(dataset, safe='')}.npz"
-    if cache.is_file():
+    path, cache = files.local_path(dataset, "dataset"), data_dir / _file_name(dataset)
+    # A long path makes too long a name for a cache. `Path.is_file` would raise on that.
+    if os.path.isfile(cache):
         return cache
     if path.is_file():
         return path
@@ -35,7 +47,13 @@ def _locate(dataset: str, data_dir: Path) -> Path:
     return cache
 
 
+def _file_name(dataset: str) -> str:
+    """The name with TFDS's punctuation escaped, as in `emnist%2Fletters.npz`."""
+    return re.sub(r"[/\\:=,*+]", lambda match: quote(match[0], safe=""), dataset) + ".npz"
+
+
 def _check_name(dataset: str, data_dir: Path) -> None:
+    """Raises a `ValueError` that suggests similar names, unless TFDS has this set."""
     installed = tensorflow_sets.is_installed()
     if installed and tensorflow_sets.exists(dataset, data_dir):
         return
@@ -54,9 +72,11 @@ def _check_name(dataset: str, data_dir: Path) -> None:
 def _convert(dataset: str, cache: Path) -> None:
     """The cache appears whole or not at all, and runs that start together convert it once."""
     cache.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(cache.with_name(f".{cache.stem}.lock")):
-        if not cache.is_file():
-            arrays = tensorflow_sets.decode(dataset, cache.parent)
-            arrays[npz.FORMAT_KEY] = npz.FORMAT
-            with files.replacing(cache) as temporary:
-                np.savez(temporary, **arrays)
+    with filelock.FileLock(cache.with_name(f".lipmargin-{cache.stem}.lock")):
+        if cache.is_file():
+            return
+        files.check_writable([cache])  # A folder, or a link to a disk that is not mounted.
+        arrays = tensorflow_sets.decode(dataset, cache.parent)
+        arrays[npz.FORMAT_KEY] = np.array(npz.FORMAT)
+        with files.writing(cache) as temporary:
+            np.savez(temporary, **arrays)  # type: ignore[arg-type]

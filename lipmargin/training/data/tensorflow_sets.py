@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lipmargin import files
 from lipmargin.training.data import npz
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def names() -> list[str]:
 
 def exists(dataset: str, data_dir: Path) -> bool:
     """Whether TFDS can build this set, or finds it prepared."""
-    return _base_name(dataset) in names() or _is_prepared(dataset, _root(dataset, data_dir))
+    return _is_prepared(dataset, _root(dataset, data_dir)) or _base_name(dataset) in names()
 
 
 def decode(dataset: str, data_dir: Path) -> dict[str, np.ndarray]:
@@ -85,13 +86,16 @@ def _is_prepared(dataset: str, root: Path) -> bool:
 
 def _root(dataset: str, data_dir: Path) -> Path:
     """Where TFDS keeps its own files: `data_dir` if it has the set, or else its usual folder."""
-    usual = os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
-    return data_dir if _is_prepared(dataset, data_dir) else Path(usual).expanduser()
+    if _is_prepared(dataset, data_dir):
+        return data_dir
+    usual = os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
+    return files.local_path(usual, "TFDS_DATA_DIR")
 
 
 def _builder(dataset: str, data_dir: Path) -> DatasetBuilder:
+    root = _root(dataset, data_dir)
     try:
-        return _tfds().builder(dataset, data_dir=_root(dataset, data_dir))
+        return _tfds().builder(dataset, data_dir=root)
     except (AssertionError, ValueError) as error:  # An unknown version, or an unknown config.
         raise ValueError(f"TensorFlow Datasets has no {dataset}: {_one_line(error)}") from None
 
