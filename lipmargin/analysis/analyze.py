@@ -1,4 +1,4 @@
-"""`analyze`: from a model and its training set to a `Report`."""
+"""`analyze`: from a model and its data to a `Report`."""
 
 import functools
 import math
@@ -7,63 +7,19 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from lipmargin.analysis import streaming
+from lipmargin.analysis import passes, summaries
 from lipmargin.analysis.report import Report
-from lipmargin.bounds import covering, earlier, selection, theorem
-from lipmargin.network.graph import Network, UnsupportedOperation, read_network
-from lipmargin.network.measurement import Measurement, measure_network
+from lipmargin.bounds import catalog
+from lipmargin.bounds.statistics import Missing, Statistics
+from lipmargin.classification import Examples
+from lipmargin.network.graph import read_network
+from lipmargin.network.measurement import measure_network
 from lipmargin.norms import intervals
-from lipmargin.numerics import log_space
 
 _LAYER_DELTA = 1e-6
 _OWN_STREAM = 1  # Weights trained with `measure` in their loss depend on its start vectors.
-
-
-def _shares(names: list[str], log_sizes: np.ndarray) -> dict[str, float]:
-    shares = dict.fromkeys(names, 0.0)
-    for name, share in zip(names, covering.shares_of_eps(log_sizes, 0).tolist(), strict=True):
-        shares[name] += share
-    return shares
-
-
-def _paper_bound(
-    network: Network, found: Measurement, margins: np.ndarray, log_rms: float, delta: float
-) -> selection.Bound | None:
-    gains, layers = found.totals.gains, found.layers.values()
-    if not network.is_chain or not log_space.is_zero(gains.largest_constant) or len(margins) < 2:
-        return None
-    chain = theorem.Chain(
-        spectral=np.array([layer.spectral.upper for layer in layers]),
-        group=np.array([layer.group for layer in layers]),
-        log_rho=float(gains.fixed - gains.before[0]),
-        width=network.width,
-        log_rms=float(log_rms + gains.before[0]),
-    )
-    terms = functools.partial(theorem.paper_terms, chain, delta)
-    shares = _shares(network.names, theorem.log_paper_parts(chain))
-    return selection.at_best_gamma(terms, margins, shares)
-
-
-def _our_bound(
-    network: Network, sizes: np.ndarray, margins: np.ndarray, delta: float
-) -> selection.Bound:
-    shares = _shares([*network.names, *(bias.name for bias in network.biases)], sizes)
-    terms = functools.partial(theorem.our_terms, network, sizes, delta)
-    return selection.at_best_gamma(terms, margins, shares)
-
-
-def _layer_delta(delta: float, depth: int) -> float:
-    least = 2 * depth * intervals.SMALLEST_DELTA
-    if not least <= delta < 1:
-        raise ValueError(f"With {depth} layers, delta must be in [{least:g}, 1), but is {delta}.")
-    return max(min(_LAYER_DELTA, delta / depth / 2), intervals.SMALLEST_DELTA)
-
-
-def _stream(data: Any) -> tuple[streaming.Stream, bool]:
-    """A pair of arrays or an iterable of such pairs, and whether it is the former."""
-    whole = isinstance(data, tuple | list) and len(data) == 2 and hasattr(data[0], "shape")
-    return streaming.Stream.of([data] if whole else data), whole
 
 
 def analyze(
@@ -72,52 +28,85 @@ def analyze(
     inputs: Any,
     labels: Any = None,
     *,
+    mask: Any = None,
     test: Any = None,
     reference: Any = None,
     delta: float = 0.01,
+    rounding: bool = True,
+    fitted_bits: float = 0,
+    input_scale: ArrayLike = 1.0,
     key: jax.Array | None = None,
     rtol: float = 1e-3,
     batch_size: int | None = None,
 ) -> Report:
-    """A trained model's norms, margins, certified radii and generalization bounds.
+    """A trained model's norms, margins, certified radii and generalization bounds."""
+    train = Examples(
+        inputs if labels is None else (inputs, labels) if mask is None else (inputs, labels, mask)
+    )
+    held_out = None if test is None else Examples(test)
+    size = batch_size or min(max(2**18 // math.prod(train.example.shape[1:]), 8), 512)
+    size = -(-size // jax.local_device_count()) * jax.local_device_count()
 
-    Args:
-      apply_fn: `apply_fn(params, batch)` returns logits, in inference mode.
-      params: Any pytree, batch statistics included.
-      inputs: The whole training set: an array, or an iterable of `(x, y)` batches of any sizes.
-      labels: Class indices, if `inputs` is an array.
-      test: A pair of arrays `(x, y)`, or an iterable of them.
-      reference: As in `measure`.
-      delta: Each bound fails with at most this probability, its norms' intervals included.
-      key, rtol: As in `spectral_norm`.
-      batch_size: How many examples to compute at once, over all of this process's devices.
-    """
-    train, whole = _stream(inputs if labels is None else (inputs, labels))
-    held_out = None if test is None else _stream(test)[0]
-    network, weights = read_network(apply_fn, params, train.example(batch_size, whole))
-    if network.obstacle:
-        raise UnsupportedOperation(network.obstacle)
+    def read(examples: Examples) -> Any:
+        x = examples.example
+        return read_network(
+            apply_fn, params, jax.ShapeDtypeStruct((max(size, 2), *x.shape[1:]), x.dtype)
+        )
+
+    network, weights = read(train)
+    stream = passes.stream_for(network, train, batch_size)
     layer_delta = _layer_delta(delta, len(network.layers))
-    sample_delta = delta - len(network.layers) * layer_delta
-
     randomness = functools.partial(intervals.gaussians, key, stream=_OWN_STREAM)
-    found = measure_network(network, weights, reference, randomness, rtol, layer_delta)
-    margins, data = streaming.margins_and_norms(network.model, weights, train)
-    test_margins = held_out and streaming.margins_and_norms(network.model, weights, held_out)[0]
-    found = jax.tree.map(lambda x: x.astype(float), jax.device_get(found))
-
+    measurement = measure_network(network, weights, reference, randomness, rtol, layer_delta)
+    predictions, _ = passes.predict(network, weights, stream)
+    tested = None
+    if held_out:
+        test_network, test_weights = read(held_out)
+        test_stream = passes.stream_for(test_network, held_out, batch_size)
+        tested = passes.predict(test_network, test_weights, test_stream)[0]
+    measurement = jax.tree.map(lambda x: x.astype(float), jax.device_get(measurement))
+    log_lipschitz = math.inf if network.obstacle else float(measurement.log_lipschitz)
+    log_complexity = math.inf if network.obstacle else float(measurement.log_complexity)
+    data, scale = predictions.data_norms(), float(np.min(input_scale))
+    is_plain = scale == 1 and stream.logits.outputs > 1
     with np.errstate(all="ignore"):
-        log_rms = np.log(data.frobenius / math.sqrt(data.n))
-        sizes = theorem.log_part_sizes(network, found.totals, log_rms)
+        statistics = Statistics(
+            train=predictions.labelled_margins(),
+            test=tested and tested.labelled_margins(),
+            classes=stream.logits.classes,
+            data=data,
+            log_lipschitz=log_lipschitz,
+            log_complexity=log_complexity,
+            names=summaries.part_names(network),
+            cover=summaries.cover(network, measurement, data, stream.logits, fitted_bits),
+            chain=summaries.chain(network, measurement, data, fitted_bits),
+            rounding=Missing(""),
+            delta=delta,
+            sample_delta=delta - len(network.layers) * layer_delta,
+        )
+        bounds, missing = catalog.compute_all(statistics)
         return Report(
-            layers=jax.tree.map(float, found.layers),
-            log_lipschitz=float(found.log_lipschitz),
-            log_complexity=float(found.log_complexity),
+            layers=jax.tree.map(float, measurement.layers),
+            log_lipschitz=log_lipschitz,
+            log_complexity=log_complexity,
             data_norm=data.frobenius,
             delta=delta,
-            margins=margins,
-            test_margins=test_margins,
-            bound=_our_bound(network, sizes, margins, sample_delta),
-            paper_bound=_paper_bound(network, found, margins, log_rms, sample_delta),
-            earlier_bounds=earlier.log_leading_terms(network, weights, found, sizes, data),
+            margins=statistics.train.values,
+            test_margins=statistics.test and statistics.test.values,
+            bounds=bounds,
+            missing=missing,
+            earlier_bounds=summaries.leading_terms(network, weights, measurement, data),
+            obstacle=network.obstacle,
+            classes=stream.logits.classes,
+            pair_radii=None if is_plain else scale * predictions.radii(log_lipschitz),
+            test_pair_radii=None if is_plain else tested and scale * tested.radii(log_lipschitz),
+            input_scale=scale,
+            loose_bits={"fitted preprocessing": fitted_bits} if fitted_bits else {},
         )
+
+
+def _layer_delta(delta: float, depth: int) -> float:
+    least = 2 * depth * intervals.SMALLEST_DELTA
+    if not least <= delta < 1:
+        raise ValueError(f"With {depth} layers, delta must be in [{least:g}, 1), but is {delta}.")
+    return max(min(_LAYER_DELTA, delta / depth / 2), intervals.SMALLEST_DELTA)

@@ -1,95 +1,194 @@
-"""A report as text."""
+"""A report as text: a first screen that answers three questions, and a longer form."""
 
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lipmargin import classification
+from lipmargin.analysis import advice
+from lipmargin.bounds import catalog, magnitudes
+
 if TYPE_CHECKING:
     from lipmargin.analysis.report import Report
-    from lipmargin.bounds.selection import Bound
 
-
-def _from_log(log: float) -> str:
-    """A number that may be too large or small for a float."""
-    if abs(log) < 700 or not math.isfinite(log):
-        return f"{math.exp(log):.4g}"
-    exponent, rest = divmod(log / math.log(10), 1)
-    return f"{10**rest:.3g}e{exponent:+.0f}"
+_WIDTH = 96
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Aligned columns: the first to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
         for name, *cells in rows
     )
     return "\n".join(lines)
+
+
+@np.errstate(all="ignore")
+def first_screen(report: "Report") -> str:
+    """What `print(report)` shows."""
+    next_step = advice.next_step(report)
+    sections = [
+        _section("How good is the network?", _quality(report), *_bound_summary(report)),
+        _section("How far are these numbers from the truth?", *_gaps(report)),
+        _section("What next?", _paragraph(next_step)) if next_step else "",
+    ]
+    return "\n".join(filter(None, sections))
+
+
+@np.errstate(all="ignore")
+def longer_form(report: "Report") -> str:
+    """What `report.details()` returns."""
+    sections = [first_screen(report), _section("Layers", _layers(report))]
+    if report.obstacle is None:
+        sections.append(_section("Spectral complexity", _complexity(report)))
+    for name, bound in report.bounds.items():
+        title = f"{name}, which is vacuous" if bound.vacuous else name
+        sections.append(_section(title, table(list(bound.details().items()))))
+    if report.missing:
+        reasons = (_paragraph(f"{name}: {reason}") for name, reason in report.missing.items())
+        sections.append(_section("Bounds that are left out", *reasons))
+    if report.loose_bits:
+        bits = [(name, f"{count:,.0f}") for name, count in report.loose_bits.items()]
+        sections.append(_section("Bits of the other numbers, paid for in the union", table(bits)))
+    if report.earlier_bounds:
+        terms = [(work, magnitudes.text(log)) for work, log in report.earlier_bounds.items()]
+        sections.append(_section("Leading terms of earlier bounds and of ours", table(terms)))
+    return "\n\n".join(sections)
+
+
+def _section(title: str, *blocks: str) -> str:
+    return "\n".join([title, *(textwrap.indent(block, "  ") for block in blocks)])
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def _quality(report: "Report") -> str:
+    """Errors, margins and certified accuracy, in one column for each set."""
+    sets = [
+        ("training", report.n, report.train_error, report.margins, report.certified_radii),
+        (
+            "test",
+            report.test_n,
+            report.test_error,
+            report.test_margins,
+            report.test_certified_radii,
+        ),
+    ]
+    given = sets[:1] if report.test_margins is None else sets
+    names, sizes, errors, margins, radii = zip(*given, strict=True)
+    rows = [("", *names), ("examples", *(f"{n:,}" for n in sizes))]
+    if report.token_counts is not None:
+        rows.append(("tokens", *(f"{len(values):,}" for values in margins)))
+    rows.append(("error", *(f"{error:.2%}" for error in errors)))
+    rows.append(("median margin", *(f"{np.median(values):.4g}" for values in margins)))
+    if report.obstacle is None:
+        rows.append(("median certified radius", *(f"{np.median(r):.4g}" for r in radii)))
+        for radius in _round_radii(radii[-1]):
+            shares = (classification.certified_accuracy(r, radius) for r in radii)
+            rows.append((f"certified accuracy at {radius:g}", *(f"{s:.2%}" for s in shares)))
+    return table(rows)
+
+
+def _round_radii(radii: np.ndarray) -> list[float]:
+    """Three round radii, from 1, 3, 10, 30 and so on, around the median of those above zero."""
+    positive = radii[(radii > 0) & np.isfinite(radii)]
+    if not positive.size:
+        return []
+    middle = math.floor(2 * math.log10(np.median(positive)))
+    half_decades = (divmod(step, 2) for step in (middle - 1, middle, middle + 1))
+    return [float(f"{3 if is_half else 1}e{decade}") for decade, is_half in half_decades]
+
+
+def _bound_summary(report: "Report") -> Iterator[str]:
+    """The bounds that say something, lowest first, and then the names of the others."""
+    useful = [name for name, bound in report.bounds.items() if not bound.vacuous]
+    useful.sort(key=lambda name: report.bounds[name].value)
+    vacuous = [name for name in report.bounds if name not in useful]
+    subject = "error on a fresh example"
+    if report.token_counts is not None:
+        subject = "expected share of wrong tokens in a fresh example"
+    if useful:
+        yield f"The {subject} is at most"
+        for name in useful:
+            # Rounding up keeps the printed number a bound.
+            percent = math.ceil(report.bounds[name].value * 1e4) / 100
+            yield f"  {percent:5.2f}% by {name}, from {catalog.BOUNDS[name].source}"
+        chance = f"Each bound fails with probability at most delta = {report.delta:g}"
+        count = len(report.bounds)
+        lowest = f", and the lowest of all {count} at most {min(count * report.delta, 1):g}"
+        yield _paragraph(f"{chance}{lowest if count > 1 else ''}.")
+    others = {"Vacuous, so saying nothing of the error": vacuous, "Left out": list(report.missing)}
+    notes = [f"{label}: {', '.join(names)}." for label, names in others.items() if names]
+    if notes:
+        yield _paragraph(" ".join([*notes, "print(report.details()) says why."]))
+
+
+def _gaps(report: "Report") -> Iterator[str]:
+    """Both ends of the Lipschitz constant and of the distance to an error, and rounding."""
+    yield _lipschitz_ends(report)
+    if report.obstacle:
+        yield _paragraph(
+            f"So there are no certified radii or normalised margins. {report.obstacle}"
+        )
+    yield from _sample_distances(report)
+    units = "" if report.input_scale == 1 else ", in the data's own units"
+    yield _paragraph(f"Distances are l2, in {report.space}{units}.")
+    if run := report.as_run:
+        test = "" if run.test_error is None else f" and its test error {run.test_error:.2%}"
+        yield _paragraph(
+            "All of this is for the real-valued function, computed in float32. As the model runs, "
+            f"in half precision, margins differ by up to {run.largest_margin_change:.3g} and "
+            f"{run.changed_share:.2%} of the predictions change between right and wrong: its "
+            f"training error is {run.train_error:.2%}{test}."
+        )
+
+
+def _lipschitz_ends(report: "Report") -> str:
+    lower, upper = report.log_lipschitz_lower, report.log_lipschitz
+    if lower is None:
+        return f"The Lipschitz constant is at most {magnitudes.text(upper)}."
+    if report.obstacle:
+        return f"The Lipschitz constant is at least {magnitudes.text(lower)}, with no upper end."
+    ends = f"between {magnitudes.text(lower)} and {magnitudes.text(upper)}"
+    gap = f", a factor of {magnitudes.text(upper - lower)}" if math.isfinite(upper - lower) else ""
+    return f"The Lipschitz constant is {ends}{gap}."
+
+
+def _sample_distances(report: "Report") -> Iterator[str]:
+    if report.local_margins is None or not (is_right := report.local_margins > 0).any():
+        return
+    distances = {
+        "at least (certified)": None if report.obstacle else report.sample_radii,
+        "about (local margin)": report.local_margins,
+        "at most (found by an attack)": report.attack_distances,
+    }
+    rows = [
+        (f"  {label}", f"{np.median(values[is_right]):.4g}")
+        for label, values in distances.items()
+        if values is not None
+    ]
+    count = is_right.sum()
+    yield f"For {count} training examples that it gets right, the median distance to an error is"
+    yield table(rows)
 
 
 def _layers(report: "Report") -> str:
     rows = [("layer", "spectral norm from", "to", "(2,1) norm")]
     for name, ((lower, upper), group) in report.layers.items():
         rows.append((name, f"{lower:.5g}", f"{upper:.5g}", f"{group:.5g}"))
-    return table(rows)
+    return table(rows) if report.layers else "None was found."
 
 
-def _summary(report: "Report") -> str:
-    row = report.row()
+def _complexity(report: "Report") -> str:
     rows = [
-        ("training examples", str(report.n)),
-        *(
-            (f"{part} error", f"{row[key]:.2%}")
-            for part in ("train", "test")
-            if (key := f"{part}_error") in row
-        ),
-        ("Lipschitz constant, at most", _from_log(report.log_lipschitz)),
-        ("spectral complexity R_A", _from_log(report.log_complexity)),
-        ("median margin", f"{row['margin/median']:.4g}"),
-        ("median normalised margin", f"{row['normalized_margin']:.4g}"),
-        ("median certified radius", f"{np.median(report.certified_radii):.4g}"),
+        ("R_A", magnitudes.text(report.log_complexity)),
+        ("||X||", f"{report.data_norm:.4g}"),
+        ("median normalised margin", f"{np.median(report.normalized_margins):.4g}"),
     ]
     return table(rows)
-
-
-@np.errstate(all="ignore")
-def _bound_column(report: "Report", bound: "Bound") -> dict[str, str]:
-    factors = {
-        "  Lipschitz / gamma": report.log_lipschitz - math.log(bound.gamma),
-        "  x data term ||X|| / n": float(np.log(report.data_norm / report.n)),
-        "  x correction R_A / Lipschitz": report.log_complexity - report.log_lipschitz,
-    }
-    factors["  x constants and logarithms"] = bound.log_complexity_term - sum(factors.values())
-    largest = max(bound.shares, key=bound.shares.__getitem__)
-    too_large = bound.value == math.inf
-    return {
-        "value": _from_log(bound.log_complexity_term) if too_large else f"{bound.value:.4g}",
-        "gamma": f"{bound.gamma:.4g}",
-        "ramp loss": f"{bound.ramp_loss:.4g}",
-        "confidence term": f"{bound.confidence_term:.4g}",
-        "complexity term": _from_log(bound.log_complexity_term),
-        **{name: _from_log(log) for name, log in factors.items()},
-        "largest share of it": f"{largest} ({bound.shares[largest]:.0%})",
-        "samples needed to reach 1": _from_log(bound.log_samples_needed),
-    }
-
-
-def _bounds(report: "Report") -> str:
-    bounds = {"bound": report.bound, "paper_bound": report.paper_bound}
-    columns = {name: _bound_column(report, bound) for name, bound in bounds.items() if bound}
-    rows = [(key, *(column[key] for column in columns.values())) for key in columns["bound"]]
-    lines = [table([(f"error bounds, delta = {report.delta:g}", *columns), *rows])]
-    for name, bound in bounds.items():
-        if bound is None:
-            lines.append(f"{name} covers only chains without biases, and not this network.")
-        elif bound.vacuous:
-            lines.append(f"{name} is not below 1, so it is vacuous: it says nothing of the error.")
-    return "\n".join(lines)
-
-
-def describe(report: "Report") -> str:
-    earlier = [(work, _from_log(log)) for work, log in report.earlier_bounds.items()]
-    leading = table([("leading terms, without 1 / gamma", ""), *earlier])
-    return "\n\n".join([_layers(report), _summary(report), _bounds(report), leading])

@@ -1,59 +1,46 @@
-"""The leading terms of earlier bounds, for ReLU chains without biases, beside the paper's and ours.
+"""The leading terms of earlier bounds, beside the paper's and lipmargin's.
 
-They leave out 1/gamma and absolute constants, so they compare growth, and are not bounds as given.
+Every one leaves out 1/gamma, absolute constants and logarithmic factors. So they compare growth,
+and are not bounds as they stand. Each function returns natural logarithms, by work.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from lipmargin.bounds.covering import log_network_size
-from lipmargin.network.graph import Network
-from lipmargin.network.measurement import Measurement
-from lipmargin.network.model import Weights
-from lipmargin.numerics import scaling, stacks
-from lipmargin.operators.linear import Linear
+from lipmargin import classification
+from lipmargin.bounds import covering
+from lipmargin.bounds.statistics import DataNorms
 
 
-class DataNorms(NamedTuple):
-    n: int
-    frobenius: float
-    longest: float
-    """The largest l2 norm of one example."""
-    largest: float
-    """The largest entry, in absolute value."""
+class ReluChain(NamedTuple):
+    """The norms of a chain of layers with ReLUs between them, and no biases.
+
+    Attributes:
+        spectral: Each layer's spectral norm, `(layers,)`.
+        frobenius: Each layer's Frobenius norm.
+        row_sums: For each layer, the largest l1 norm of one unit's incoming weights.
+        width: The largest width, the input included.
+    """
+
+    spectral: np.ndarray
+    frobenius: np.ndarray
+    row_sums: np.ndarray
+    width: int
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _entrywise_norms(network: Network, weights: Weights) -> tuple[jax.Array, jax.Array]:
-    def norms(operator: Linear, kernel: jax.Array) -> tuple:
-        scale = scaling.unit_scale(kernel)
-        return operator.frobenius_norm(kernel * scale) / scale, operator.max_row_sum(kernel)
-
-    pairs = zip(network.stacks, network.kernels(weights), strict=True)
-    found = [stacks.over(functools.partial(norms, operator), stack) for operator, stack in pairs]
-    return network.in_layer_order(stacks.join(found))
-
-
-def _relu_chain_terms(
-    network: Network, weights: Weights, spectral: np.ndarray, data: DataNorms
-) -> dict[str, float]:
-    frobenius, row_sums = np.asarray(_entrywise_norms(network, weights), float)
-    depth, width, root_n = len(spectral), network.width, math.sqrt(data.n)
-    inputs = network.model.input.size // network.model.batch_size
+def relu_chain_terms(chain: ReluChain, data: DataNorms) -> dict[str, float]:
+    """The four works that cover only ReLU chains."""
+    spectral, frobenius, row_sums, width = chain
+    depth, root_n = len(spectral), math.sqrt(data.n)
     stable_ranks = np.sum(np.square(frobenius / np.where(spectral == 0, 1, spectral)))
     factors = {
-        "Bartlett and Mendelson 2002": (
-            *(2 * row_sums),
-            data.largest * math.sqrt(math.log(2 * inputs)) / root_n,
-        ),
+        "Bartlett and Mendelson 2002": (*(2 * row_sums), data.largest / root_n),
         "Neyshabur, Tomioka and Srebro 2015": (*(2 * frobenius), data.longest / 2 / root_n),
         "Neyshabur, Bhojanapalli and Srebro 2018": (
             *spectral,
-            depth * math.sqrt(width * math.log(depth * width) * stable_ranks),
+            depth * math.sqrt(width * stable_ranks),
             data.longest / root_n,
         ),
         "Golowich, Rakhlin and Shamir 2018": (
@@ -64,15 +51,17 @@ def _relu_chain_terms(
     return {work: float(np.log(product).sum()) for work, product in factors.items()}
 
 
-def log_leading_terms(
-    network: Network, weights: Weights, found: Measurement, log_sizes: np.ndarray, data: DataNorms
-) -> dict[str, float]:
-    """Natural logarithms, by work, for those that cover the network."""
-    terms = {}
-    if network.is_relu_chain:
-        spectral = np.array([layer.spectral.upper for layer in found.layers.values()])
-        terms = _relu_chain_terms(network, weights, spectral, data)
-    if network.is_chain:
-        log_data = np.log(data.frobenius / data.n)
-        terms["Bartlett, Foster and Telgarsky 2017"] = float(found.log_complexity + log_data)
-    return terms | {"lipmargin": float(log_network_size(log_sizes, 0) - math.log(data.n) / 2)}
+def paper_term(log_complexity: float, data: DataNorms) -> dict[str, float]:
+    """`R_A ||X|| / n`, for any chain without biases."""
+    log_term = classification.log_normalizer(log_complexity, data.n, data.frobenius)
+    return {"Bartlett, Foster and Telgarsky 2017": float(log_term)}
+
+
+def our_term(log_radii: np.ndarray, data: DataNorms) -> dict[str, float]:
+    """lipmargin's term, which on a chain of dense layers is the paper's.
+
+    Args:
+        log_radii: ln of each part's `d_v S_v / sqrt(n)`, without the logarithm in `S_v`.
+        data: The sizes of the training inputs.
+    """
+    return {"lipmargin": float(covering.log_network_size(log_radii, 0) - math.log(data.n) / 2)}

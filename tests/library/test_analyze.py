@@ -56,17 +56,19 @@ def test_bytes_are_measured_as_numbers():
     )
 
 
-def test_memory_grows_only_by_the_margins():
+def test_memory_grows_by_a_few_numbers_an_example_and_not_by_the_inputs():
+    x, kernels = normal(0, 1000, 200), mlp_kernels(200, 8, 3)
+
     def peak(count):
-        batches = ((normal(0, 1000, 6), np.zeros(1000, int)) for _ in range(count))
+        batches = ((x, np.zeros(1000, int)) for _ in range(count))
         tracemalloc.start()
-        lipmargin.analyze(mlp, KERNELS, batches, batch_size=1000)
+        lipmargin.analyze(mlp, kernels, batches, batch_size=1000)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
     peak(1)
-    assert peak(200) - peak(100) < 100_000 * 32
+    assert peak(100) - peak(50) < 50_000 * 100  # An input takes 800 bytes.
 
 
 def test_a_very_deep_network_prints_without_overflow():
@@ -74,7 +76,7 @@ def test_a_very_deep_network_prints_without_overflow():
         mlp, [np.diag(np.float32([1e20, 1, 1]))] * 20, np.float32([[0, 1, 0]] * 2), [1, 1]
     )
     assert report.bound.vacuous and report.bound.log_samples_needed > 1800
-    assert "1e+400" in str(report) and "inf" not in str(report)
+    assert "1e+400" in str(report) and "inf" not in report.details()
 
 
 @pytest.mark.parametrize("factor", [0, np.nan])
@@ -82,7 +84,7 @@ def test_degenerate_weights_give_a_vacuous_report(factor):
     report = lipmargin.analyze(mlp, [KERNELS[0], factor * KERNELS[1]], X, LABELS, batch_size=16)
     assert report.train_error == 1 and report.bound.vacuous and report.paper_bound.vacuous
     assert lipmargin.certified_accuracy(report.certified_radii, 0) == 0
-    assert "vacuous" in str(report)
+    assert "Vacuous" in report.details()
 
 
 @pytest.mark.parametrize(
@@ -90,8 +92,10 @@ def test_degenerate_weights_give_a_vacuous_report(factor):
     [
         ((X, LABELS + 1), "Label 3 is outside"),
         ((X, LABELS - 1), "Label -1 is outside"),
-        ((X, LABELS[:5]), "one integer label"),
-        ((X, np.eye(3)[LABELS]), "one integer label"),
+        ((X, LABELS[:5]), "one label"),
+        ((X, np.eye(3)[LABELS] / 2), "not one-hot"),
+        ((X, LABELS / 2), "whole numbers"),
+        ((X, np.array(["a", "b", "c"])[LABELS]), "class names"),
         ((X,), r"\(x, y\) batches"),
         ((X[:0], LABELS[:0]), "no examples"),
         ((X * 1j, LABELS), "Complex"),
@@ -111,7 +115,7 @@ def test_a_report_survives_saving(tmp_path):
     assert (loaded.row(), str(loaded), loaded.bound) == (report.row(), str(report), report.bound)
     np.testing.assert_array_equal(loaded.test_certified_radii, report.test_certified_radii)
     for phrase in ("vacuous", "Lipschitz / gamma", "data term", "correction", "samples needed"):
-        assert phrase in str(loaded)
+        assert phrase in loaded.details()
     (tmp_path / "cut").write_bytes((tmp_path / "report").read_bytes()[:-40])
     with pytest.raises(ValueError, match="not a whole lipmargin report"):
         lipmargin.Report.load(tmp_path / "cut")

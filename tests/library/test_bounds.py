@@ -127,13 +127,14 @@ def test_earlier_bounds_match_their_formulas():
     s, f = np.array([*map(spectral, KERNELS)]), np.array([np.linalg.norm(k) for k in KERNELS])
     longest, rows = np.linalg.norm(X, axis=1).max(), [np.abs(k).sum(axis=0).max() for k in KERNELS]
     expected = [
-        4 * np.prod(rows) * np.abs(X).max() * np.sqrt(np.log(12) / 500),
+        4 * np.prod(rows) * np.abs(X).max() / 500**0.5,
         2 * f.prod() * longest / 500**0.5,
-        longest * 2 * np.sqrt(8 * np.log(16)) * s.prod() * np.sqrt(np.sum(f**2 / s**2) / 500),
+        longest * 2 * np.sqrt(8) * s.prod() * np.sqrt(np.sum(f**2 / s**2) / 500),
         (np.sqrt(4 * np.log(2)) + 1) * f.prod() * DATA_NORM / 500,
         complexity(KERNELS) * DATA_NORM / 500,
+        complexity(KERNELS) * DATA_NORM / 500,  # On dense chains, our term is the paper's.
     ]
-    np.testing.assert_allclose(np.exp([*report.earlier_bounds.values()])[:5], expected, rtol=1e-4)
+    np.testing.assert_allclose(np.exp([*report.earlier_bounds.values()]), expected, rtol=1e-4)
 
 
 def test_no_prediction_changes_inside_a_certified_radius():

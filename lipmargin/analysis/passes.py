@@ -1,0 +1,113 @@
+"""The pass over a data set that gives each example's margin, radius and size."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lipmargin import classification
+from lipmargin.bounds.statistics import DataNorms, Margins
+from lipmargin.classification import Examples, LogitShape, PerExample, Stream
+from lipmargin.network.graph import Network
+from lipmargin.network.model import Weights
+from lipmargin.numerics import scaling
+
+_LOGIT_ROUNDING = 2.0**-20
+"""The relative error allowed for a float32 logit."""
+
+
+class Predictions(NamedTuple):
+    """What one pass keeps. The first five are shaped like the labels, `(n, *tokens)`.
+
+    Attributes:
+        is_labelled: False for padding.
+        margins: Of the real-valued function.
+        pair_margins: Margins rescaled for each pair of classes, for the radii.
+        logit_sizes: The size of the label's logit, which sets how finely a margin is computed.
+        margins_as_run: In the model's own dtypes, or None if that is no different.
+        lengths: Each input's l2 norm, `(n,)`.
+        peaks: Each input's largest entry in absolute value, `(n,)`.
+    """
+
+    is_labelled: np.ndarray
+    margins: np.ndarray
+    pair_margins: np.ndarray
+    logit_sizes: np.ndarray
+    margins_as_run: np.ndarray | None
+    lengths: np.ndarray
+    peaks: np.ndarray
+
+    def labelled_margins(self) -> Margins:
+        """The margins without the padding."""
+        has_tokens = self.margins.ndim > 1
+        counts = self.is_labelled.reshape(len(self.margins), -1).sum(axis=1)
+        return Margins(self.margins[self.is_labelled], counts if has_tokens else None)
+
+    def data_norms(self) -> DataNorms:
+        """The sizes of all the inputs."""
+        frobenius = float(np.sqrt(np.sum(np.square(self.lengths, dtype=float))))
+        longest, largest = float(self.lengths.max()), float(self.peaks.max())
+        return DataNorms(len(self.lengths), frobenius, longest, largest)
+
+    @np.errstate(all="ignore")
+    def radii(self, log_lipschitz: float) -> np.ndarray:
+        """The certified radius of each labelled prediction.
+
+        On a linear classifier these are the exact distances, so the rounding of a small margin
+        would show. Each margin first gives up what float32 may have added to it. A logit that is
+        small by cancellation is no finer than a typical one.
+        """
+        margins, pair_margins, sizes = (
+            values[self.is_labelled].astype(float)
+            for values in (self.margins, self.pair_margins, self.logit_sizes)
+        )
+        typical = np.median(np.nan_to_num(sizes))
+        sure_share = 1 - _LOGIT_ROUNDING * np.maximum(sizes, typical) / margins
+        sure = np.where(margins > 0, pair_margins * sure_share, margins)
+        return np.asarray(classification.certified_radii(sure, log_lipschitz))
+
+
+def stream_for(network: Network, examples: Examples, batch_size: int | None) -> Stream:
+    """The examples in batches that suit this network."""
+    model = network.model
+    return Stream(examples, LogitShape.of(model.output.shape), model.batch_size)
+
+
+def predict(
+    network: Network, weights: Weights, stream: Stream, other_jobs: Sequence[PerExample] = ()
+) -> tuple[Predictions, list[Any]]:
+    """Makes one pass, and returns its `Predictions` and the results of the other jobs in it.
+
+    Raises:
+        ValueError: If an input is not finite.
+    """
+    own_job = PerExample(functools.partial(_predictions, network), weights)
+    predictions, *others = stream.map(own_job, *other_jobs)
+    if (bad := np.flatnonzero(~np.isfinite(predictions.peaks))).size:
+        raise ValueError(
+            f"The inputs hold NaN or infinity in {bad.size} examples, first at index {bad[0]}."
+        )
+    return predictions, others
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predictions(
+    network: Network, weights: Weights, leaves: list[jax.Array], labels: jax.Array
+) -> Any:
+    model = network.model
+    logits = model.evaluation(weights, {model.input: leaves[0]})[model.output]
+    flat = leaves[0].reshape(len(labels), -1).astype(jnp.float32)
+    margins = classification.margins(logits, labels).astype(jnp.float32)
+    own_logits = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
+    return Predictions(
+        is_labelled=labels != classification.PADDING,
+        margins=margins,
+        pair_margins=margins * (2**0.5 if logits.shape[-1] == 1 else 1),
+        logit_sizes=jnp.abs(own_logits),
+        margins_as_run=None,
+        lengths=jax.vmap(scaling.norm)(flat),
+        peaks=jax.vmap(scaling.peak)(flat),
+    )

@@ -1,0 +1,100 @@
+"""From a measured network to the plain statistics that the bounds are functions of."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+
+from lipmargin.bounds import earlier, theorem
+from lipmargin.bounds.statistics import DataNorms, Missing
+from lipmargin.classification import LogitShape
+from lipmargin.network.graph import Network
+from lipmargin.network.measurement import Measurement
+from lipmargin.network.model import Weights
+from lipmargin.numerics import log_space, scaling, stacks
+from lipmargin.operators.linear import Linear
+
+
+def part_names(network: Network) -> list[str]:
+    """The names of the layers, and then of the trained biases."""
+    return [*network.names, *(bias.name for bias in network.biases)]
+
+
+def cover(
+    network: Network,
+    measurement: Measurement,
+    data: DataNorms,
+    logits: LogitShape,
+    loose_bits: float,
+) -> theorem.Cover | Missing:
+    """What lipmargin's theorem needs, or why it does not cover the network."""
+    if reason := _outside_theorem(network):
+        return Missing(reason)
+    return theorem.cover_of(
+        network, measurement.totals, _log_rms(data), loose_bits, logits.margin_lipschitz
+    )
+
+
+def chain(
+    network: Network, measurement: Measurement, data: DataNorms, loose_bits: float
+) -> theorem.Chain | Missing:
+    """What the paper's lemma needs, or why it does not cover the network."""
+    if reason := _outside_theorem(network):
+        return Missing(reason)
+    gains, layers = measurement.totals.gains, measurement.layers.values()
+    if not (layers and network.is_chain and log_space.is_zero(gains.largest_constant)):
+        return Missing(
+            "The paper's lemma covers only chains of layers without biases, whose activations are "
+            "0 at 0."
+        )
+    return theorem.Chain(
+        spectral=np.array([layer.spectral.upper for layer in layers]),
+        group=np.array([layer.group for layer in layers]),
+        log_rho=float(gains.fixed - gains.before[0]),
+        width=network.width,
+        log_rms=float(_log_rms(data) + gains.before[0]),
+        loose_bits=loose_bits,
+    )
+
+
+def leading_terms(
+    network: Network, weights: Weights, measurement: Measurement, data: DataNorms
+) -> dict[str, float]:
+    """`Report.earlier_bounds`: ln of the leading term of each work that covers the network."""
+    if _outside_theorem(network) or not network.layers:
+        return {}
+    terms = {}
+    if network.is_relu_chain:
+        spectral = np.array([layer.spectral.upper for layer in measurement.layers.values()])
+        frobenius, row_sums = np.asarray(_entrywise_norms(network, weights), float)
+        norms = earlier.ReluChain(spectral, frobenius, row_sums, network.width)
+        terms |= earlier.relu_chain_terms(norms, data)
+    if network.is_chain:
+        terms |= earlier.paper_term(float(measurement.log_complexity), data)
+    layers, biases = theorem.log_part_radii(measurement.totals, _log_rms(data))
+    biases = biases + np.log([bias.entries for bias in network.biases]) / 2
+    return terms | earlier.our_term(np.concatenate([layers, biases]), data)
+
+
+def _outside_theorem(network: Network) -> str | None:
+    if network.obstacle:
+        return "It needs a Lipschitz constant, and none is known."
+    return None
+
+
+def _log_rms(data: DataNorms) -> float:
+    return float(np.log(data.frobenius / math.sqrt(data.n)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _entrywise_norms(network: Network, weights: Weights) -> tuple[jax.Array, jax.Array]:
+    """Each layer's Frobenius norm, and its largest l1 norm of a row."""
+
+    def norms(operator: Linear, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale = scaling.unit_scale(kernel)
+        return operator.frobenius_norm(kernel * scale) / scale, operator.max_row_sum(kernel)
+
+    pairs = zip(network.stacks, network.kernels(weights), strict=True)
+    by_stack = [stacks.over(functools.partial(norms, operator), stack) for operator, stack in pairs]
+    return network.in_layer_order(stacks.join(by_stack))
