@@ -1,13 +1,20 @@
 """The `lipmargin` command. Each subcommand imports what it needs, so `--help` loads no trainer."""
 
+from __future__ import annotations
+
 import argparse
 import atexit
 import gc
 import re
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+_Command = Callable[[argparse.Namespace, list[str]], None]  # Of its arguments and config flags.
 
 _FIELDS_HELP = """\
 Any field of the config is a flag: --config.l2=1e-4, --config.dataset=my.npz, --config.use_bias.
@@ -19,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # Collecting all that JAX has traced takes a second, for nothing.
     parser = _parser()
     arguments, config_flags = parser.parse_known_args(argv)
-    if config_flags and arguments.run is _plot:
+    if config_flags and arguments.run not in (_train, _sweep):
         parser.error(f"unrecognized arguments: {' '.join(config_flags)}")
     try:
         arguments.run(arguments, config_flags)
@@ -39,8 +46,9 @@ def _fail(message: str) -> int:
 
 def _train(arguments: argparse.Namespace, config_flags: list[str]) -> None:
     from lipmargin import training
+    from lipmargin.training.config import checked
 
-    config, _ = _config(arguments, config_flags)
+    config = checked(_config(arguments, config_flags)[0])
     _join_job(arguments)
     if training.train_and_evaluate(config, arguments.workdir):
         print(f"\nThe run and its figure are in {arguments.workdir}")
@@ -63,6 +71,19 @@ def _sweep(arguments: argparse.Namespace, config_flags: list[str]) -> None:
     print(f"\nThe runs, summary.csv and the figures are in {arguments.workdir}")
 
 
+def _analyze(arguments: argparse.Namespace, _: list[str]) -> None:
+    from lipmargin import training
+
+    report, path = training.analyze_run(
+        arguments.workdir,
+        epoch=arguments.epoch,
+        tight=arguments.tight,
+        data=arguments.data,
+        config=arguments.config and training.load_config(arguments.config),
+    )
+    print(f"{report}\n\nThe report is in {path}")
+
+
 def _plot(arguments: argparse.Namespace, _: list[str]) -> None:
     from lipmargin import figures
 
@@ -70,14 +91,20 @@ def _plot(arguments: argparse.Namespace, _: list[str]) -> None:
     print(f"The figures are in {arguments.out}")
 
 
-def _config(arguments: argparse.Namespace, config_flags: list[str]) -> tuple[Any, dict[str, Any]]:
-    from lipmargin.training import config as configs
+def _config(
+    arguments: argparse.Namespace, config_flags: list[str]
+) -> tuple[ConfigDict, dict[str, list[Any]]]:
+    """The config file's config with the flags applied, and its grid."""
+    from lipmargin.training.config import apply_flags
+    from lipmargin.training.config_files import read_config_file
 
-    config, grid = configs.read_config_file(arguments.config)
-    return configs.checked(configs.with_flags(config, config_flags)), grid
+    config, grid = read_config_file(arguments.config)
+    apply_flags(config, config_flags)  # In place, for the file's functions may have closed over it.
+    return config, grid
 
 
 def _join_job(arguments: argparse.Namespace) -> None:
+    """Connects to the run's other processes, if the command line names any."""
     import jax
 
     by_hand = arguments.coordinator, arguments.num_processes, arguments.process_id
@@ -98,13 +125,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
+    def command(name: str, run: _Command, text: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         sub.set_defaults(run=run)
-        if run is not _plot:
+        if run in (_train, _sweep):
             sub.epilog = _FIELDS_HELP
             sub.add_argument("--workdir", required=True, metavar="DIR", help="the output's folder")
-            sub.add_argument("--config", default="digits", help="a preset's name or a Python file")
+            sub.add_argument("--config", default="digits", help="a preset, or FILE.py[:VARIANT]")
         return sub
 
     train = command("train", _train, "train one run, or resume it")
@@ -131,6 +158,13 @@ def _parser() -> argparse.ArgumentParser:
         help="part I of N, counting from 0",
     )
 
+    analyze = command("analyze", _analyze, "print and save the report on a run's weights")
+    analyze.add_argument("workdir", metavar="RUN", help="the run's folder")
+    analyze.add_argument("--epoch", type=int, metavar="E", help="a kept epoch; default: the last")
+    analyze.add_argument("--tight", action="store_true", help="a tighter constant, and an attack")
+    analyze.add_argument("--config", help="the run's config file, if it has its own model")
+    analyze.add_argument("--data", metavar="FILE", help="the run's .npz, if it has moved")
+
     plot = command("plot", _plot, "draw figures from runs, sweeps and saved reports")
     plot.add_argument("paths", nargs="+", metavar="PATH")
     plot.add_argument("--out", default="figures", metavar="DIR", help="default: %(default)s")
@@ -142,10 +176,12 @@ def _levels(text: str) -> tuple[str, list[str]]:
     name, _, values = text.partition("=")
     if not values:
         raise argparse.ArgumentTypeError(f"{text!r} is not like l2=0,1e-4,1e-3")
-    return name, [value.strip() for value in values.split(",")]
+    # A comma inside brackets belongs to a value, as in widths=(8,8),(16,16).
+    return name, [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", values)]
 
 
 def parse_shard(text: str) -> tuple[int, int]:
+    """The numbers I and N of a shard that is written as I/N."""
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not like 0/4")
     return int(match[1]), int(match[2])

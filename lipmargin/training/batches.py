@@ -43,7 +43,7 @@ class Streamed(NamedTuple):
 Source = Resident | Streamed
 
 
-class Layout(NamedTuple):
+class Batching(NamedTuple):
     """How `n` examples are cut into batches. The last is filled up from the first, and masked."""
 
     n: int
@@ -51,6 +51,7 @@ class Layout(NamedTuple):
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of batches, the short last one included."""
         return -(-self.n // self.batch_size)
 
     def places(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -60,7 +61,7 @@ class Layout(NamedTuple):
 
 
 def epoch_order(n: int, seed: int, epoch: int) -> np.ndarray:
-    """A function of these three alone. NumPy keeps `RandomState`'s stream fixed for ever."""
+    """The order of `n` examples in an epoch. `RandomState` gives the same in every NumPy."""
     return np.random.RandomState([seed, epoch]).permutation(n).astype(np.int32)
 
 
@@ -78,19 +79,19 @@ class Feed:
         x: np.ndarray,
         y: np.ndarray,
         placed: jax.Array | None,
-        layout: Layout,
+        batching: Batching,
         seed: int,
         mesh: Mesh,
     ) -> None:
-        self._x, self._y, self._layout, self._seed, self._mesh = x, y, layout, seed, mesh
+        self._x, self._y, self._batching, self._seed, self._mesh = x, y, batching, seed, mesh
         self._placed = None if placed is None else (placed, devices.replicate(y, mesh))
         self._epoch = -1
 
     def sources(self, step: int, count: int) -> Iterator[tuple[Source, int]]:
         """Sources for `count` steps of one epoch, each with the number of steps that it serves."""
-        epoch, first = divmod(step, self._layout.steps_per_epoch)
+        epoch, first = divmod(step, self._batching.steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, epoch_order(self._layout.n, self._seed, epoch)
+            self._epoch, self._order = epoch, epoch_order(self._batching.n, self._seed, epoch)
             if self._placed:
                 self._resident = Resident(*self._placed, devices.replicate(self._order, self._mesh))
         if self._placed:
@@ -106,7 +107,7 @@ class Feed:
 
     def _send(self, index: int) -> Streamed:
         """Each process reads and sends only its own devices' share."""
-        n, batch_size = self._layout
+        n, batch_size = self._batching
         padded = batch_size + -batch_size % self._mesh.size
         chosen = self._order[(index * batch_size + np.arange(padded)) % n]
 

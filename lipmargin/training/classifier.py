@@ -13,9 +13,12 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import lipmargin
+from lipmargin.network.graph import read_network
 from lipmargin.training import models
+from lipmargin.training.config import check_signature
+from lipmargin.training.weights import Variables
 
-Variables = dict[str, Any]
+Model = nn.Module | Callable[[ConfigDict, int], nn.Module]  # A function of config and classes.
 
 # The arguments by which modules are told to train, and the value that says so.
 _MODE_ARGUMENTS = {"train": True, "training": True, "is_training": True, "deterministic": False}
@@ -29,6 +32,7 @@ class Classifier:
         apply_fn: `(variables, x) -> logits`, in inference mode.
         init: `(key) -> variables`, which depend on no data.
         shapes: the variables' shapes and dtypes.
+        obstacle: why no Lipschitz constant is known for it, or None if one is.
     """
 
     def __init__(self, module: nn.Module, input_shape: tuple[int, ...], num_classes: int) -> None:
@@ -39,7 +43,8 @@ class Classifier:
         )
         self.init = jax.jit(self._init)
         self.shapes = self.init.eval_shape(jax.eval_shape(jax.random.key, 0))
-        self._check(num_classes)
+        self.obstacle: str | None = None
+        jax.eval_shape(functools.partial(self._check, num_classes), self.shapes)
 
     def _init(self, key: jax.Array) -> Variables:
         x = jnp.zeros(self.example.shape, self.example.dtype)
@@ -51,23 +56,28 @@ class Classifier:
         lipmargin.measure(self.apply_fn, zeros, self.example)
 
     def train(
-        self, variables: Variables, x: jax.Array, key: jax.Array
+        self, variables: Variables, x: jax.Array, dropout_key: jax.Array, other_key: jax.Array
     ) -> tuple[jax.Array, Variables]:
         """Logits in training mode, and the batch statistics after this batch."""
+        # Flax draws from "params" for every random stream that has no key of its own.
+        rngs = {"dropout": dropout_key, "params": other_key}
         logits, changed = self.module.apply(
-            variables, x, **self._mode(True), rngs={"dropout": key}, mutable=["batch_stats"]
+            variables, x, **self._mode(True), rngs=rngs, mutable=["batch_stats"]
         )
         return logits, dict(changed)
 
-    def _check(self, num_classes: int) -> None:
-        """Raises now, from shapes alone, what the first evaluation would raise."""
-        measure = functools.partial(lipmargin.measure, self.apply_fn, example=self.example)
-        jax.eval_shape(lambda variables: measure(variables).log_lipschitz, self.shapes)
-        outputs = jax.eval_shape(self.apply_fn, self.shapes, self.example).shape[1]
-        if outputs < num_classes:
+    def _check(self, num_classes: int, variables: Variables) -> None:
+        """Under `eval_shape`, raises now what the first step or evaluation would raise."""
+        key = jax.random.key(0)
+        logits, _ = self.train(variables, jnp.zeros(self.example.shape), key, key)
+        if len(getattr(logits, "shape", ())) != 2:
+            raise ValueError("the model must return one array of logits, of shape (n, classes)")
+        if (outputs := logits.shape[1]) < num_classes:
             raise ValueError(f"the data has {num_classes} classes, but the model {outputs} outputs")
+        self.obstacle = read_network(self.apply_fn, variables, self.example)[0].obstacle
 
     def _mode(self, train: bool) -> dict[str, Any]:
+        """The arguments that put the module into training or inference mode."""
         taken = inspect.signature(self.module.__call__).parameters
         return {name: value == train for name, value in _MODE_ARGUMENTS.items() if name in taken}
 
@@ -86,6 +96,8 @@ def classifier_for(
 
 @dataclasses.dataclass(frozen=True)
 class _Keyed:
+    """A module that is compared by a key, so that one without a hash can be cached too."""
+
     key: Hashable
     module: nn.Module = dataclasses.field(compare=False)
 
@@ -99,7 +111,8 @@ def _module(config: ConfigDict, num_classes: int) -> nn.Module:
     model = config.model
     if isinstance(model, str):
         return models.build(config, num_classes)
-    if inspect.isfunction(model):
+    if callable(model) and not isinstance(model, nn.Module | type):
+        check_signature(model, "model", "config", "num_classes")
         model = model(config, num_classes)
     if not isinstance(model, nn.Module):
         raise ValueError(

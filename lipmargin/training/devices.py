@@ -21,10 +21,12 @@ def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """A whole copy on each device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_example(mesh: Mesh) -> NamedSharding:
+    """The leading axis split among the devices."""
     return NamedSharding(mesh, PartitionSpec("batch"))
 
 
@@ -38,7 +40,7 @@ def replicate(tree: Any, mesh: Mesh) -> Any:
 
 
 def memory_per_device(mesh: Mesh) -> int:
-    """Bytes; the CPU devices of a process share the machine's."""
+    """A device's memory in bytes. The CPU devices of a process share the machine's."""
     stats = mesh.local_devices[0].memory_stats() or {}
     return stats.get("bytes_limit") or psutil.virtual_memory().total // len(mesh.local_devices)
 
@@ -54,6 +56,15 @@ def gather(value: Any) -> list[Any]:
         return [value]
     message = np.frombuffer(json.dumps(value).encode().ljust(_MESSAGE_BYTES), np.uint8)
     return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(message)]
+
+
+def connect() -> None:
+    """Opens the connections between a job's processes. Call it before any slow work.
+
+    JAX opens them at their first use, and gives up on a process that is two minutes late for that.
+    Once they are open, the processes wait for each other.
+    """
+    gather(None)
 
 
 def from_writer(tree: Any) -> Any:

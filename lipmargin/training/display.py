@@ -24,6 +24,7 @@ _CLOSING_COLUMNS = (
     "margin/median",
     "normalized_margin",
     "bound",
+    "rounding_bound",
 )
 
 
@@ -52,6 +53,7 @@ class Progress:
             self._bar.update(steps)
 
     def close(self) -> None:
+        """Draws the bar a last time, with the latest note."""
         if self._bar is not None:
             self._bar.set_postfix_str(self.note, refresh=False)
             self._bar.close()
@@ -74,6 +76,7 @@ class TensorBoard:
         self._events: EventsWriter | None = None
 
     def add(self, group: str, step: int, row: Mapping[str, float]) -> None:
+        """Writes a row's values under tags like `group/name`."""
         self._events = self._events or self._open()
         event = Event(wall_time=time.time(), step=step)
         for name, value in row.items():
@@ -82,6 +85,7 @@ class TensorBoard:
         self._events.flush()
 
     def close(self) -> None:
+        """Closes the file, if a row has opened one."""
         if self._events:
             self._events.close()
 
@@ -97,7 +101,7 @@ def closing_table(run: Run) -> str:
     fit = run.first_fit_epoch
     moments = {"first fit": fit} if fit else {}
     rows = [
-        {"": moment, **{name: run.evaluation(epoch)[name] for name in _CLOSING_COLUMNS}}
+        {"": moment, **{name: run.evaluation(epoch).get(name) for name in _CLOSING_COLUMNS}}
         for moment, epoch in {**moments, "end": None}.items()
     ]
     note = "" if fit else "\nNo epoch ended without a training error."
@@ -105,8 +109,9 @@ def closing_table(run: Run) -> str:
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Rows with the same keys, in aligned columns."""
-    return printing.table([list(rows[0]), *(list(map(_cell, row.values())) for row in rows)])
+    """Rows with the same keys, in aligned columns. A column that is all None is left out."""
+    names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    return printing.table([names, *([_cell(row[name]) for name in names] for row in rows)])
 
 
 def _cell(value: Any) -> str:

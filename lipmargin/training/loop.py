@@ -1,4 +1,4 @@
-"""The host's side of training: it keeps the devices busy, and collects rows in their shadow."""
+"""The host's side of training: it keeps the devices busy, and fetches rows while they work."""
 
 import functools
 import time
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, primitives, subjaxprs
 
+from lipmargin.numerics import backend
 from lipmargin.training import devices
 from lipmargin.training.batches import Resident, Source
 from lipmargin.training.jobs import Job
@@ -17,7 +18,11 @@ _STRETCH_SECONDS = 0.4  # About how long the loop runs before it can be stopped.
 
 
 class Diverged(FloatingPointError):
-    """The loss or the weights stopped being finite."""
+    """The loss or the weights stopped being finite.
+
+    Attributes:
+        step: the number of updates after which that was first seen.
+    """
 
     def __init__(self, step: int) -> None:
         super().__init__(step)
@@ -43,37 +48,37 @@ class Loop:
         shapes: a state's shapes and dtypes.
         state: the state after `step` steps, which the devices may still be computing.
         columns: the names in a row; the first is "loss".
+        loops_on_device: whether a stretch is one call of the device, or one call a step.
     """
 
     def __init__(self, job: Job, on_rows: Callable[[int, np.ndarray], object]) -> None:
         self._job, self._on_rows = job, on_rows
-        self._numbers = devices.replicate(job.numbers, job.step.mesh)
+        self._scalars = devices.replicate(job.scalars, job.step.mesh)
         self._stretch = 1
         self._waiting: tuple[int, int, jax.Array] | None = None
         self.shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(
                 leaf.shape, leaf.dtype, sharding=devices.replicated(job.step.mesh)
             ),
-            jax.eval_shape(job.step.init, job.numbers),
+            jax.eval_shape(job.step.init, job.scalars),
         )
         source = self._any_source()
-        traced = job.step.update.trace(self.shapes, source, self._numbers)
+        traced = job.step.update.trace(self.shapes, source, self._scalars)
         self.columns = list(traced.out_info[1])
         # A loop on the device spares the host each step's dispatch, but a CPU runs a convolution's
         # gradient tens of times slower inside one.
-        on_cpu = job.step.mesh.local_devices[0].platform == "cpu"
-        slow = on_cpu and _convolves(traced.jaxpr.jaxpr)
+        slow = backend.convolves_slowly_in_loops(job.step.mesh) and _convolves(traced.jaxpr.jaxpr)
         self.loops_on_device = isinstance(source, Resident) and not slow
 
     def start(self, state: State | None = None) -> None:
         """Starts from a state that every process holds on its host; by default a fresh one."""
-        state = state or self._job.step.init(self._job.numbers)
+        state = state or self._job.step.init(self._job.scalars, self._job.plan.initial)
         self.state, self.step = devices.replicate(state, self._job.step.mesh), int(state.step)
 
     def compile(self) -> None:
         """Compiles the step ahead of its first use."""
         step = self._job.step
-        arguments = self.shapes, self._no_rows(), self._any_source(), self._numbers
+        arguments = self.shapes, self._no_rows(), self._any_source(), self._scalars
         if self.loops_on_device:
             step.advance_by.lower(*arguments, np.int32(1)).compile()
         else:
@@ -116,7 +121,7 @@ class Loop:
 
     @property
     def _steps_per_epoch(self) -> int:
-        return self._job.step.layout.steps_per_epoch
+        return self._job.step.batching.steps_per_epoch
 
     def _any_source(self) -> Source:
         return next(self._job.feed.sources(0, 1))[0]
@@ -126,18 +131,19 @@ class Loop:
         return devices.replicate(zeros, self._job.step.mesh)
 
     def _dispatch(self, count: int) -> jax.Array:
-        step, numbers, rows = self._job.step, self._numbers, self._no_rows()
+        step, scalars, rows = self._job.step, self._scalars, self._no_rows()
         for source, steps in self._job.feed.sources(self.step, count):
             if self.loops_on_device:
                 self.state, rows = step.advance_by(
-                    self.state, rows, source, numbers, np.int32(steps)
+                    self.state, rows, source, scalars, np.int32(steps)
                 )
             else:
                 for _ in range(steps):
-                    self.state, rows = step.advance(self.state, rows, source, numbers)
+                    self.state, rows = step.advance(self.state, rows, source, scalars)
         return rows
 
     def _pace(self, seconds: float) -> None:
+        """Doubles or halves the stretch, alike in all processes, towards `_STRETCH_SECONDS`."""
         seconds = devices.gather(seconds)[0]
         if seconds < _STRETCH_SECONDS / 2:
             self._stretch = min(2 * self._stretch, MAX_ROWS)

@@ -8,62 +8,96 @@ import numpy as np
 import lipmargin
 from lipmargin import runs
 from lipmargin.training import checkpoints
-from lipmargin.training.config import describe
+from lipmargin.training.callbacks import Messenger
 from lipmargin.training.display import Progress, TensorBoard
-from lipmargin.training.jobs import Job
-from lipmargin.training.loop import Diverged
+from lipmargin.training.jobs import Plan
+from lipmargin.training.loop import Loop
 from lipmargin.training.step import State
 
 _CURVE_SECONDS = 0.2  # TensorBoard gets a sample of the steps; the logs get them all.
 
 
 class Recorder:
-    """Opening one rewinds the folder to its last checkpoint.
+    """Writes a run's rows, reports and checkpoints. Opening one rewinds to the last checkpoint.
 
     Attributes:
-        state: that checkpoint's state, in the structure of `shapes`, or None if there is none.
+        writer: the folder's writer.
+        state: that checkpoint's state, or None if there is none. Its `monitor` is None if it has
+            to be rebuilt.
         fitted: whether an epoch has ended without a training error.
     """
 
-    def __init__(self, writer: runs.RunWriter, job: Job, shapes: State, progress: Progress) -> None:
-        self.writer, self._job, self._progress = writer, job, progress
-        if writer.info["status"] == "diverged":
-            raise Diverged(writer.info["diverged_at"])
-        self.state: State | None = None
-        if checkpoint := checkpoints.latest(writer.path):
-            self.state, log_lengths = checkpoints.restore(checkpoint, shapes)
-            writer.rewind(log_lengths)
-        else:
-            writer.rewind()
+    def __init__(
+        self,
+        writer: runs.RunWriter,
+        plan: Plan,
+        loop: Loop,
+        progress: Progress,
+        messenger: Messenger,
+    ) -> None:
+        self.writer, self._plan = writer, plan
+        self._progress, self._messenger = progress, messenger
+        self.state = self._rewind(loop)
         self._saved_step = int(self.state.step) if self.state else 0
         self._sampled_at = -math.inf
-        if self._saved_step < job.total_steps:
-            writer.set_status("unfinished")
-            writer.set_config(describe(job.config))
+        checkpoints.drop_weights_after(
+            writer.path, self._saved_step // plan.batching.steps_per_epoch
+        )
+        writer.set_status("unfinished")
+        writer.set_columns(self._saved_step, loop.columns)
+        writer.set_config(plan.settings)
         self.fitted = runs.load_run(writer.path).first_fit_epoch is not None
         self._board = TensorBoard(writer.path, self._saved_step)
         progress.add(self._saved_step, resumed=True)
 
+    def _rewind(self, loop: Loop) -> State | None:
+        writer, checkpoint = self.writer, checkpoints.latest(self.writer.path)
+        if checkpoint is None:
+            writer.rewind()
+            return None
+        state, log_lengths = checkpoints.restore(checkpoint, loop.shapes)
+        writer.rewind(log_lengths)
+        # Another release may mean something else by a monitor state of the same shapes.
+        if writer.info.get("saved", {}).get("version") != lipmargin.__version__:
+            state = state._replace(monitor=None)
+        return state
+
     def add_steps(self, first_step: int, rows: np.ndarray) -> None:
+        """Logs the rows of consecutive steps, an array of shape (steps, columns)."""
         self.writer.add_steps(first_step, rows)
         self._progress.add(len(rows))
+        names = "step", *self.writer.columns
+        named_rows = (
+            dict(zip(names, (step, *row.tolist()), strict=True))
+            for step, row in enumerate(rows, first_step)
+        )
+        self._messenger.send("step", named_rows)
         if time.monotonic() > self._sampled_at + _CURVE_SECONDS:
-            row = dict(zip(self.writer.info["columns"], rows[-1].tolist(), strict=True))
+            row = dict(zip(self.writer.columns, rows[-1].tolist(), strict=True))
             self._board.add("train", first_step + len(rows) - 1, row)
             self._sampled_at = time.monotonic()
 
-    def add_evaluation(self, epoch: int, step: int, report: lipmargin.Report) -> None:
+    def add_evaluation(self, epoch: int, state: State, report: lipmargin.Report) -> None:
+        """Logs the `report` on a state of host arrays, and keeps its weights if they are wanted."""
+        config, step = self._plan.config, int(state.step)
+        is_first_fit = report.train_error == 0 and not self.fitted
+        if is_first_fit or epoch == config.epochs or config.keep_weights == "all":
+            checkpoints.keep_weights(self.writer.path, epoch, state.variables)
+        self.fitted = self.fitted or is_first_fit
         row = self.writer.add_evaluation(epoch, step, report)
-        self.fitted |= row["train_error"] == 0
         self._board.add("eval", step, row)
         errors = f"error {row['train_error']:.1%} train, {row['test_error']:.1%} test"
         self._progress.note = f"epoch {epoch}: {errors}"
+        self._messenger.send("evaluation", [row])
 
     def save(self, state: State) -> None:
         """A checkpoint of `state`, whose rows and evaluation must have been added."""
+        log_lengths = self.writer.mark()
         if state.step > self._saved_step:
-            checkpoints.save(self.writer.path, state, self.writer.mark())
+            checkpoints.save(self.writer.path, state, log_lengths)
             self._saved_step = int(state.step)
+        self.writer.set_saved(self._saved_step, log_lengths)
 
     def close(self) -> None:
+        """Closes TensorBoard's file."""
         self._board.close()

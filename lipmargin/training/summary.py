@@ -18,38 +18,46 @@ _MEASURES = (
     "lipschitz_over_margin",
     "bound",
     "bound/samples_needed",
+    "rounding_bound",
+    "test_bound",
+    "log_lipschitz_lower",
 )
+_CERTIFIED = "certified_"  # Starts the names of certified radii, and of accuracies at some radii.
 _PRINTED = ("train_error", "test_error", "log_lipschitz", "normalized_margin")
 
 
-def row(name: str, swept: Mapping[str, Any], run: runs.Run | None) -> dict[str, Any]:
+def row(folder: str, swept: Mapping[str, Any], run: runs.Run | None) -> dict[str, Any]:
     """Whether and when a run fitted, and its measures then (`fit/...`) and at its end."""
     fit_epoch = run.first_fit_epoch if run else None
     at_fit = run.evaluation(fit_epoch) if run and fit_epoch else {}
     at_end = run.evaluation() if run and run.status == "finished" else {}
+    measures = [*_MEASURES, *(name for name in at_end | at_fit if name.startswith(_CERTIFIED))]
     return {
-        "run": name,
+        "run": folder,
         **swept,
         "status": run.status if run else "unfinished",
         "diverged_at": run.info.get("diverged_at") if run else None,
         "fitted": fit_epoch is not None if run else None,
         "first_fit_epoch": fit_epoch,
-        **{measure: at_end.get(measure) for measure in _MEASURES},
-        **{f"fit/{measure}": at_fit.get(measure) for measure in _MEASURES},
+        **{measure: at_end.get(measure) for measure in measures},
+        **{f"fit/{measure}": at_fit.get(measure) for measure in measures},
     }
 
 
 def save(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
+    """Writes the rows as CSV. A column that some of them lack is empty there."""
+    columns = dict.fromkeys(name for row in rows for name in row)
     with (
-        files.replacing(path) as temporary,
+        files.writing(path) as temporary,
         temporary.open("w", encoding="utf-8", newline="") as file,
     ):
-        writer = csv.DictWriter(file, list(rows[0]))
+        writer = csv.DictWriter(file, list(columns))
         writer.writeheader()
         writer.writerows(rows)
 
 
 def table(rows: Sequence[Mapping[str, Any]], fields: Sequence[str]) -> str:
+    """The swept `fields`, each run's outcome and its main measures, for a terminal."""
     return display.table(
         [
             {name: row[name] for name in fields}

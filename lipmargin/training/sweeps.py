@@ -1,48 +1,42 @@
 """A grid of runs from one command."""
 
 import contextlib
-import itertools
+import logging
 import os
 import queue
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any
 
 import filelock
-import flax.linen as nn
 import jax
-import optax
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from lipmargin import runs
-from lipmargin.training import devices, display, folder, signals, summary
-from lipmargin.training.config import checked, describe
-from lipmargin.training.jobs import Workshop, data_key, step_for
+from lipmargin import files, runs
+from lipmargin.training import devices, display, folder, grids, settings, signals, summary
+from lipmargin.training.callbacks import Callback
+from lipmargin.training.classifier import Model
+from lipmargin.training.config import ConfigLike
+from lipmargin.training.grids import Point
+from lipmargin.training.jobs import JobBuilder
 from lipmargin.training.loop import Diverged
-from lipmargin.training.trainer import Trainer, own_parts
-
-MAX_RUNS = 10_000
-
-
-class Point(NamedTuple):
-    """One run of the grid."""
-
-    config: ConfigDict
-    path: Path
+from lipmargin.training.trainer import Optimizer, Trainer, own_parts
 
 
 def sweep(
-    config: ConfigDict | Mapping[str, Any],
+    config: ConfigLike,
     workdir: str | os.PathLike[str],
-    grid: Mapping[str, Iterable[Any]],
+    grid: grids.Grid,
     *,
     shard: tuple[int, int] = (0, 1),
-    model: nn.Module | None = None,
+    model: Model | None = None,
     data: Mapping[str, Any] | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
+    params: Mapping[str, Any] | None = None,
+    frozen: Callable[[str], bool] | None = None,
+    callback: Callback | None = None,
 ) -> list[runs.Run]:
     """Trains what is missing of a grid, then writes its summary and figures into `workdir`.
 
@@ -51,78 +45,78 @@ def sweep(
         workdir: the sweep's folder. Each run has one inside it, such as `l2=0.001,seed=0`.
         grid: the values of each swept field. Every combination is one run.
         shard: `(i, n)` trains every n-th run, from the i-th on, counting from 0.
-        model: as for `train_and_evaluate`; so are `data` and `optimizer`.
+        model: as for `train_and_evaluate`.
+        data: as for `train_and_evaluate`.
+        optimizer: as for `train_and_evaluate`.
+        params: as for `train_and_evaluate`.
+        frozen: as for `train_and_evaluate`.
+        callback: as for `train_and_evaluate`. Each row also has "run", its folder's name.
 
     Returns:
         The grid's runs that have finished or diverged, in any shard, in the grid's order.
+
+    Raises:
+        ValueError: for a bad grid, field, model or data set, or a folder that holds another run or
+            a damaged one. Every run is checked before the first starts.
+        OSError: a file of the user's is in the way, or the same sweep is already running.
+
+    Example:
+        ```python
+        runs = sweep({"epochs": 10}, "runs/l2", {"l2": [0, 1e-3], "seed": range(3)})
+        ```
     """
     index, shards = shard
     if not 0 <= index < shards:
         raise ValueError(f"shard must be I/N with I from 0 to N - 1; it is {index}/{shards}")
     if jax.process_count() > 1:
         raise ValueError("a sweep runs in one process; split it among machines with shard")
-    path, workshop = Path(workdir).expanduser(), Workshop(data)
-    points = _points(checked(config, **own_parts(model, data, optimizer)), path, grid)
-    steps = {point.path: _check(point, workshop) for point in _by_data(points)}
-    missing = [point for point in points[index::shards] if _ended(point) is None]
-    if missing:
-        _train(_by_data(missing), sum(steps[point.path] for point in missing), workshop)
+    path, builder = files.local_path(workdir, "workdir"), JobBuilder(data, params, frozen)
+    if runs.is_run(path):
+        raise ValueError(f"{path} holds a single run; give the sweep a folder of its own")
+    points = grids.points(config, own_parts(model, data, optimizer, callback), path, grid)
+    _check_outputs_are_writable(path, list(grid))
+    with jax.set_mesh(None):  # The trainer has a mesh of its own, whichever the caller has set.
+        points, steps = _checked(points, path, builder)
+    own_points = points[index::shards]
+    if missing := [point for point in own_points if _ended(point) is None]:
+        # The lock is named for the runs, so it refuses the same command and no other shard.
+        names = " ".join(sorted(point.path.name for point in own_points))
+        with folder.locked(path / f".sweep-{zlib.crc32(names.encode()):08x}.lock"):
+            total_steps = sum(steps[point.path] for point in missing)
+            _train(grids.by_data(missing), total_steps, builder, callback)
     return _conclude(points, path, list(grid))
 
 
-def _points(base: ConfigDict, path: Path, grid: Mapping[str, Iterable[Any]]) -> list[Point]:
-    if runs.is_run(path):
-        raise ValueError(f"{path} holds a single run; give the sweep a folder of its own")
-    replaced = (
-        set() if isinstance(base.optimizer, str) else {"learning_rate", "schedule", "momentum"}
-    )
-    if idle := sorted(replaced & set(grid)):
-        raise ValueError(f"sweeping {idle[0]} would change nothing: your optimizer has its own")
-    earlier = map(runs.load_run, filter(runs.is_run, path.glob("*")))
-    named_otherwise = {frozenset(run.config.items()): run.path for run in earlier}
-    points: dict[str, Point] = {}
-    for changes in _combinations(grid):
-        config = checked(base, **changes)
-        fields = describe(config)
-        name = ",".join(f"{field}={quote(str(fields[field]), safe='')}" for field in sorted(grid))
-        if name in points:
-            raise ValueError(f"the grid holds {name} twice")
-        # The same run has another name if an earlier grid had other fields.
-        same = None if runs.is_run(path / name) else named_otherwise.get(frozenset(fields.items()))
-        points[name] = Point(config, same or path / name)
-    return list(points.values())
+def _check_outputs_are_writable(path: Path, fields: list[str]) -> None:
+    files.check_writable([path / "summary.csv"])
+    candidates = (file for file in path.glob("*") if file.suffix in (".png", ".pdf", ".csv"))
+    if foreign := sorted(filter(files.is_foreign, candidates)):
+        from lipmargin import figures  # Matplotlib is slow to import, and seldom needed this early.
+
+        names = figures.sweep_figure_names(fields)
+        files.check_writable(file for file in foreign if file.stem in names)
 
 
-def _combinations(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
-    if not grid:
-        raise ValueError("a sweep needs a grid, such as --grid=l2=0,1e-4,1e-3")
-    levels = []
-    for name, values in grid.items():
-        is_list = isinstance(values, Iterable) and not isinstance(values, str)
-        levels.append(list(values) if is_list else [])
-        if not levels[-1]:
-            raise ValueError(f"the grid needs a list of values for {name}; it has {values!r}")
-    combinations = list(itertools.islice(itertools.product(*levels), MAX_RUNS + 1))
-    if len(combinations) > MAX_RUNS:
-        raise ValueError(f"the grid has more than {MAX_RUNS} runs")
-    return [dict(zip(grid, values, strict=True)) for values in combinations]
+def _checked(
+    points: list[Point], path: Path, builder: JobBuilder
+) -> tuple[list[Point], dict[Path, int]]:
+    """Raises whatever would stop a run from starting.
 
-
-def _by_data(points: list[Point]) -> list[Point]:
-    """Puts runs on the same data next to each other, so that it is loaded once."""
-    groups: dict[Any, list[Point]] = {}
-    for point in points:
-        groups.setdefault(data_key(point.config), []).append(point)
-    return [point for group in groups.values() for point in group]
-
-
-def _check(point: Point, workshop: Workshop) -> int:
-    """Raises whatever would stop this run from starting. Returns its number of steps."""
-    data = workshop.data(point.config)
-    step = step_for(point.config, data, devices.make_mesh())
-    if folder.has_begun(point.path):
-        folder.check_same_run(runs.load_run(point.path), point.config, data)
-    return point.config.epochs * step.layout.steps_per_epoch
+    Returns:
+        The points, each with the folder that holds its run, and the number of steps by folder.
+    """
+    earlier = grids.EarlierRuns(path, points)
+    folders, effects, steps, read = {}, {}, {}, set[str]()
+    for point in grids.by_data(points):
+        plan = builder.plan(point.config)
+        home = folders[point.path] = earlier.folder_of(point, plan)
+        folder.inspect(home, plan)
+        effects[point.path] = settings.effective(point.config, plan.read)
+        steps[home] = plan.total_steps
+        read |= plan.read
+    grids.refuse_idle_fields(points, [effects[point.path] for point in points])
+    settings.check_unread(points[0].config, read)
+    return [point._replace(path=folders[point.path]) for point in points], steps
 
 
 def _ended(point: Point) -> runs.Run | None:
@@ -130,11 +124,12 @@ def _ended(point: Point) -> runs.Run | None:
     if not runs.is_run(point.path):
         return None
     run = runs.load_run(point.path)
-    finished = run.status == "finished" and run.config["epochs"] == point.config.epochs
-    return run if finished or run.status == "diverged" else None
+    return run if folder.has_ended(run, point.config.epochs) else None
 
 
-def _train(points: list[Point], total_steps: int, workshop: Workshop) -> None:
+def _train(
+    points: list[Point], total_steps: int, builder: JobBuilder, callback: Callback | None
+) -> None:
     """One run a device at a time; a lone run takes all devices."""
     groups = [[device] for device in _devices()[: len(points)]]
     free: queue.SimpleQueue[Mesh] = queue.SimpleQueue()
@@ -142,11 +137,15 @@ def _train(points: list[Point], total_steps: int, workshop: Workshop) -> None:
         free.put(devices.make_mesh(group))
 
     def train(point: Point) -> None:
-        mesh = free.get()
+        mesh, named_callback = free.get(), _with_name(callback, point.path.name)
         try:
             if not stop.signal:
-                with contextlib.suppress(Diverged):  # Its folder says so, and the summary will.
-                    Trainer(workshop.job(point.config, mesh), point.path, progress, stop).run()
+                job = builder.job(point.config, mesh)
+                Trainer(job, point.path, progress, stop, named_callback).run()
+        except Diverged:
+            pass  # Its folder says so, and the summary will.
+        except folder.Busy as error:  # Another grid or shard has the same run.
+            logging.getLogger(__name__).warning("Skipping a run: %s.", error)
         finally:
             free.put(mesh)
 
@@ -158,18 +157,25 @@ def _train(points: list[Point], total_steps: int, workshop: Workshop) -> None:
         list(pool.map(train, points))
 
 
+def _with_name(callback: Callback | None, name: str) -> Callback | None:
+    if callback is None:
+        return None
+    return lambda kind, row: callback(kind, {"run": name, **row})
+
+
 def _devices() -> list[jax.Device]:
     return jax.devices()
 
 
 def _conclude(points: list[Point], path: Path, fields: list[str]) -> list[runs.Run]:
+    """Writes the summary and the figures of the runs that have ended, and returns them."""
     from lipmargin import figures  # Matplotlib is slow to import; let training start first.
 
     path.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path / ".summary.lock"):  # Shards may end at the same moment.
         ended = [_ended(point) for point in points]
         rows = [
-            summary.row(point.path.name, {f: describe(point.config)[f] for f in fields}, run)
+            summary.row(point.path.name, point.swept, run)
             for point, run in zip(points, ended, strict=True)
         ]
         summary.save(rows, path / "summary.csv")

@@ -10,59 +10,83 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-import lipmargin
-from lipmargin.runs import Run, load_run
-from lipmargin.training import checkpoints, devices, display, folder, signals
-from lipmargin.training.classifier import Variables, classifier_for
-from lipmargin.training.config import checked, describe
-from lipmargin.training.jobs import Job, Workshop, fingerprint
+from lipmargin import files
+from lipmargin.runs import Run, RunWriter, load_run
+from lipmargin.training import devices, display, folder, settings, signals
+from lipmargin.training.callbacks import Callback, Messenger
+from lipmargin.training.classifier import Model
+from lipmargin.training.config import ConfigLike, check_signature, checked
+from lipmargin.training.evaluation import evaluate
+from lipmargin.training.jobs import Job, JobBuilder
 from lipmargin.training.loop import Diverged, Loop
 from lipmargin.training.recorder import Recorder
 from lipmargin.training.step import State
 
+Optimizer = optax.GradientTransformation | Callable[[ConfigDict, int], optax.GradientTransformation]
+
 
 def train_and_evaluate(
-    config: ConfigDict | Mapping[str, Any],
+    config: ConfigLike,
     workdir: str | os.PathLike[str],
     *,
-    model: nn.Module | None = None,
+    model: Model | None = None,
     data: Mapping[str, Any] | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: Optimizer | None = None,
+    params: Mapping[str, Any] | None = None,
+    frozen: Callable[[str], bool] | None = None,
+    callback: Callback | None = None,
 ) -> Run | None:
     """Trains in `workdir`, or goes on with the run that is there.
 
     Args:
         config: a config, or a dict of the fields that differ from `default_config()`.
         workdir: the run's folder.
-        model: a linen module of your own, in place of `config.model`.
+        model: a linen module, or a function `(config, num_classes)` that returns one, in place of
+            `config.model`.
         data: the arrays `x_train`, `y_train`, `x_test` and `y_test`, in place of `config.dataset`.
-        optimizer: in place of `config.optimizer`, with its rate, schedule and momentum.
+        optimizer: an optax optimizer, or a function `(config, total_steps)` that returns one, in
+            place of `config.optimizer`.
+        params: the model's variables to start from, in place of random ones.
+        frozen: says of a weight's path, such as "dense1/kernel", whether it stays as it is.
+        callback: `callback(kind, row)` gets every row of the logs in order, on another thread.
+            `kind` is "step" or "evaluation". If it raises, the run saves its state and stops.
 
     Returns:
         The run. In a job of several processes, all but the first return None.
 
     Raises:
         ValueError: for a bad field, model or data set, or a folder that holds another run.
+        FileExistsError: a file that lipmargin did not write is in the way.
         Diverged: if the loss or the weights stop being finite. What was logged is kept.
+
+    Example:
+        ```python
+        run = train_and_evaluate({"optimizer": "adamw", "epochs": 10}, "runs/adamw")
+        run.evaluation()["test_error"]
+        ```
     """
-    config, path = checked(config, **own_parts(model, data, optimizer)), Path(workdir).expanduser()
-    workshop = Workshop(data)
-    with devices.together():
-        contents = [describe(config) | {"data_dir": ""}, fingerprint(workshop.data(config), config)]
-    if len(set(devices.gather(zlib.crc32(repr(contents).encode())))) > 1:
-        raise ValueError("the processes of this job differ in their config or their data")
-    job = workshop.job(config)
-    with (
-        signals.deferred() as stop,
-        contextlib.closing(display.Progress(job.total_steps)) as progress,
-    ):
-        Trainer(job, path, progress, stop).run()
+    config = checked(config, **own_parts(model, data, optimizer, callback))
+    path, builder = files.local_path(workdir, "workdir"), JobBuilder(data, params, frozen)
+    with jax.set_mesh(None):  # The trainer has a mesh of its own, whichever the caller has set.
+        devices.connect()
+        with devices.together():
+            plan = builder.plan(config)
+            if devices.is_writer():
+                settings.check_unread(config, plan.read)
+                folder.check_figure_is_writable(path)
+        contents = plan.settings | {"data_dir": "", "dataset": ""}, plan.checksums
+        if len(set(devices.gather(zlib.crc32(repr(contents).encode())))) > 1:
+            raise ValueError("the processes of this job differ in their config or their data")
+        with (
+            signals.deferred() as stop,
+            contextlib.closing(display.Progress(plan.total_steps)) as progress,
+        ):
+            Trainer(builder.job_of(plan), path, progress, stop, callback).run()
     if not devices.is_writer():
         return None
     run = load_run(path)
@@ -74,59 +98,66 @@ def train_and_evaluate(
     return run
 
 
-def load_model(
-    workdir: str | os.PathLike[str], model: nn.Module | None = None
-) -> tuple[Callable[[Variables, jax.Array], jax.Array], Variables]:
-    """A run's `(apply_fn, variables)` at its last checkpoint, in inference mode.
-
-    A run's folder holds no code, so a run that trained a module of your own needs it as `model`.
-    """
-    run = load_run(workdir)
-    checkpoint = checkpoints.latest(run.path)
-    if checkpoint is None:
-        raise FileNotFoundError(f"{run.path} has no checkpoint yet")
-    if model is None and run.info["own_model"]:
-        raise ValueError(f"{run.path} trained your own {run.config['model']}; pass it as model=")
-    config = checked(run.config, optimizer="sgd", **own_parts(model))
-    classifier = classifier_for(config, tuple(run.info["input_shape"]), run.info["num_classes"])
-    return classifier.apply_fn, checkpoints.read_variables(checkpoint)
-
-
-def own_parts(model: Any = None, data: Any = None, optimizer: Any = None) -> dict[str, Any]:
-    """The config fields that a user's own objects take the place of."""
+def own_parts(
+    model: Model | None,
+    data: Mapping[str, Any] | None,
+    optimizer: Optimizer | None,
+    callback: Callback | None,
+) -> dict[str, Any]:
+    """The config fields that a user's own objects take the place of. It also checks `callback`."""
+    if callback is not None:
+        check_signature(callback, "callback", "kind", "row")
     parts = {"model": model, "dataset": None if data is None else "own", "optimizer": optimizer}
     return {name: part for name, part in parts.items() if part is not None}
 
 
-class _Shared:
-    """The writer's recorder, as all processes of a job use it."""
+class _SharedRecorder:
+    """The writer's recorder, as all processes of a job use it. The others have none."""
 
     recorder: Recorder | None = None
 
     def __call__(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Runs `action(recorder, *arguments)` in the writer, while the others wait for it."""
         with devices.together():
             if self.recorder:
                 action(self.recorder, *arguments)
 
     @property
     def fitted(self) -> bool:
+        """Whether an epoch has ended without a training error."""
         return devices.gather(self.recorder and self.recorder.fitted)[0]
 
 
 class Trainer:
-    """Runs a job in a folder. Every process of the job takes the same path through it."""
+    """Runs a job in a folder. Every process of the job takes the same path through it.
+
+    Args:
+        job: the run.
+        path: its folder.
+        progress: the bar that counts its steps.
+        stop: where a signal asks it to save its state and stop.
+        callback: gets every row.
+    """
+
+    _loop: Loop
 
     def __init__(
-        self, job: Job, path: Path, progress: display.Progress, stop: signals.Stop
+        self,
+        job: Job,
+        path: Path,
+        progress: display.Progress,
+        stop: signals.Stop,
+        callback: Callback | None = None,
     ) -> None:
         self._job, self._path, self._progress, self._stop = job, path, progress, stop
-        self._record = _Shared()
-        self._loop = Loop(job, functools.partial(self._record, Recorder.add_steps))
+        self._record, self._messenger = _SharedRecorder(), Messenger(callback)
 
     def run(self) -> None:
         """Trains to the last epoch, or until `stop` holds a signal."""
         with contextlib.ExitStack() as stack:
-            self._open(stack)
+            stack.callback(self._messenger.close)
+            if not self._open(stack):
+                return
             try:
                 self._train()
             except Diverged as error:
@@ -138,34 +169,54 @@ class Trainer:
                     " goes on from the last checkpoint"
                 ) from error
 
-    def _open(self, stack: contextlib.ExitStack) -> None:
-        """Takes the folder, and starts the loop from its checkpoint or from a fresh state."""
-        job, loop, saved = self._job, self._loop, None
+    def _open(self, stack: contextlib.ExitStack) -> bool:
+        """Takes the folder and starts the loop. Returns False if the run has already finished."""
+        job, path, earlier, saved = self._job, self._path, None, None
         with devices.together():
             if devices.is_writer():
-                writer = stack.enter_context(folder.take(self._path, job, loop.columns))
-                recorder = Recorder(writer, job, loop.shapes, self._progress)
+                stack.enter_context(folder.locked(path / ".lock"))
+                earlier = folder.inspect(path, job.plan)
+                if earlier and earlier.status == "diverged":
+                    raise Diverged(earlier.info["diverged_at"])
+        if devices.gather(earlier and folder.has_ended(earlier, job.plan.config.epochs))[0]:
+            return False
+        loop = self._loop = Loop(job, functools.partial(self._record, Recorder.add_steps))
+        with devices.together():
+            if devices.is_writer():
+                writer = RunWriter(path) if earlier else folder.create(path, job, loop.columns)
+                recorder = Recorder(writer, job.plan, loop, self._progress, self._messenger)
                 stack.callback(recorder.close)
                 self._record.recorder, saved = recorder, recorder.state
         with ThreadPoolExecutor() as pool:  # Three compilations side by side.
-            if not saved or saved.step < job.total_steps:
-                pool.submit(loop.compile)
-                pool.submit(job.step.classifier.compile_norms)
-            state = jax.device_get(saved or job.step.init(job.numbers))
+            pool.submit(loop.compile)
+            pool.submit(job.step.classifier.compile_norms)
+            state = jax.device_get(self._first_state(saved))
         loop.start(devices.from_writer(state))
+        return True
+
+    def _first_state(self, saved: State | None) -> State:
+        step, scalars = self._job.step, self._job.scalars
+        if saved is None:
+            return step.init(scalars, self._job.plan.initial)
+        if saved.monitor is None:
+            monitor = step.init_monitor(scalars, saved.variables, saved.reference)
+            return saved._replace(monitor=monitor)
+        return saved
 
     def _train(self) -> None:
-        loop, saved_at = self._loop, time.monotonic()
-        while loop.step < self._job.total_steps:
+        loop, plan, saved_at = self._loop, self._job.plan, time.monotonic()
+        while loop.step < plan.total_steps:
             if loop.advance():
                 self._end_epoch()
-            due = time.monotonic() >= saved_at + self._job.config.checkpoint_seconds
-            signal, due = max(devices.gather([self._stop.signal, due]))
-            if signal or due:
+            due = time.monotonic() >= saved_at + plan.config.checkpoint_seconds
+            # All processes must decide alike, so each acts on what any of them has seen.
+            seen = devices.gather([self._stop.signal, self._messenger.failure is not None, due])
+            signal, callback_failed, due = (max(values) for values in zip(*seen, strict=True))
+            if signal or callback_failed or due:
                 self._record(Recorder.save, self._settled_state())
                 saved_at = time.monotonic()
-            if signal:
-                self._stop.signal = signal
+            if signal or callback_failed:
+                self._stop.signal = signal or self._stop.signal
                 self._progress.note = "saved; the same command goes on from here"
                 return
         self._record(Recorder.save, self._settled_state())
@@ -173,23 +224,16 @@ class Trainer:
 
     def _end_epoch(self) -> None:
         """Evaluates if that is due, and at the first epoch without a training error."""
-        job, loop = self._job, self._loop
-        epoch = loop.step // job.step.layout.steps_per_epoch
-        due = epoch % job.config.eval_every == 0 or epoch == job.config.epochs
+        plan, loop = self._job.plan, self._loop
+        epoch = loop.step // plan.batching.steps_per_epoch
+        due = epoch % plan.config.eval_every == 0 or epoch == plan.config.epochs
         if due or (not self._record.fitted and loop.fits()):
             self._record(self._evaluate, epoch, self._settled_state())
 
     def _evaluate(self, recorder: Recorder, epoch: int, state: State) -> None:
-        data = self._job.data
-        report = lipmargin.analyze(
-            self._job.step.classifier.apply_fn,
-            state.variables,
-            data.x_train,
-            data.y_train,
-            test=(data.x_test, data.y_test),
-            reference=state.reference,
-        )
-        recorder.add_evaluation(epoch, int(state.step), report)
+        job = self._job
+        report = evaluate(job.plan.classifier, job.data, state.variables, state.reference)
+        recorder.add_evaluation(epoch, state, report)
 
     def _settled_state(self) -> State:
         """The state on the host, once all its steps are logged and it is known to be finite."""

@@ -15,13 +15,13 @@ from timing import Rows, alexnet, duration, mlp, on_cpu, side_by_side
 
 import lipmargin
 from lipmargin.runs import RunWriter
-from lipmargin.training.jobs import Workshop
+from lipmargin.training.jobs import JobBuilder
 from lipmargin.training.loop import Loop
 
 
 def epochs(config: ConfigDict, folder: Path, *, monitored: bool) -> tuple[Callable[[], None], int]:
     """An epoch of the trainer's loop with its rows written to disk, and its number of steps."""
-    job = Workshop().job(config, monitored=monitored)
+    job = JobBuilder().job(config, monitored=monitored)
     loop = Loop(job, lambda step, rows: writer.add_steps(step, rows))
     folder.mkdir()
     writer = RunWriter.create(folder, {}, loop.columns, job.data.corrupted)
@@ -31,7 +31,7 @@ def epochs(config: ConfigDict, folder: Path, *, monitored: bool) -> tuple[Callab
         loop.run_epoch()
         loop.drain()
 
-    return epoch, job.step.layout.steps_per_epoch
+    return epoch, job.step.batching.steps_per_epoch
 
 
 def _repeated(step: Callable[[], None], count: int) -> Callable[[], list]:

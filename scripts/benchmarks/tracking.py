@@ -5,14 +5,14 @@ import numpy as np
 from timing import Rows, alexnet
 
 import lipmargin
-from lipmargin.training.jobs import Job, Workshop
+from lipmargin.training.jobs import Job, JobBuilder
 
 STEPS = 1000
 
 
 def _errors(job: Job) -> np.ndarray:
     """The truth is the product of fresh lower ends, each within 0.02% of its upper end."""
-    classifier, state, errors = job.step.classifier, job.step.init(job.numbers), []
+    classifier, state, errors = job.step.classifier, job.step.init(job.scalars), []
 
     @jax.jit
     def log_truth(variables: dict) -> jax.Array:
@@ -22,14 +22,14 @@ def _errors(job: Job) -> np.ndarray:
     for source, count in job.feed.sources(0, STEPS):
         for _ in range(count):
             truth = log_truth(state.variables)
-            state, row = job.step.update(state, source, job.numbers)
+            state, row = job.step.update(state, source, job.scalars)
             errors.append(float(row["log_lipschitz_estimate"] - truth))
     return np.abs(np.expm1(errors))
 
 
 def run() -> Rows:
     for width, fields in [(32, {}), (32, {"seed": 1, "label_noise": 1.0}), (64, {"seed": 2})]:
-        errors = _errors(Workshop().job(alexnet(width, **fields)))
+        errors = _errors(JobBuilder().job(alexnet(width, **fields)))
         labels = "random" if "label_noise" in fields else "true"
         yield (
             f"AlexNet {width}, {labels} labels: error of the product of norms over {STEPS} steps",

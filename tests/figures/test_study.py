@@ -14,11 +14,11 @@ def study(monkeypatch):
 
 @pytest.mark.parametrize("shards", [1, 5, 40])
 def test_shards_share_every_run_evenly(shards, study, monkeypatch, tmp_path):
-    from lipmargin.training.sweeps import _combinations
+    from lipmargin.training.grids import combinations
 
     def record(config, folder, grid, shard):
         assert (config.epochs, config.train_size) == (7, 50_000)
-        shares[-1] += [f"{folder}{run}" for run in _combinations(grid)[shard[0] :: shard[1]]]
+        shares[-1] += [f"{folder}{run}" for run in combinations(grid)[shard[0] :: shard[1]]]
 
     monkeypatch.setattr(lipmargin.training, "sweep", record)
     shares = []

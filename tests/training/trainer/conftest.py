@@ -1,3 +1,6 @@
+import shutil
+import signal
+
 import jax
 import pytest
 from training.trainer.support import SMALL
@@ -25,6 +28,20 @@ def _no_figures(request, monkeypatch):
     if "drawing" not in request.fixturenames:
         monkeypatch.setattr(figures, "save_run_figure", lambda *_: None)
         monkeypatch.setattr(figures, "save_sweep_figures", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c():
+    """A shell starts a background job with Ctrl-C ignored."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
+@pytest.fixture
+def finished(unbroken, tmp_path):
+    """A copy of the small run, to change."""
+    return shutil.copytree(unbroken.path, tmp_path / "run")
 
 
 @pytest.fixture

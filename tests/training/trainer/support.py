@@ -11,7 +11,10 @@ import jax
 import numpy as np
 import pytest
 
+from lipmargin import runs
+
 ROOT = Path(__file__).parents[3]
+STORED = Path(__file__).parent / "stored_run"  # In format 1. Never regenerate it.
 
 # Four steps an epoch. The last batch has 10 examples, and 30 does not divide among four devices.
 SMALL = {"train_size": 100, "batch_size": 30, "width": 16, "epochs": 3, "learning_rate": 0.1}
@@ -37,6 +40,23 @@ def assert_close_runs(one, other):
     for name, values in one.metrics.items():
         np.testing.assert_allclose(values, other.metrics[name], err_msg=name, **CLOSE)
     np.testing.assert_allclose(one.report().margins, other.report().margins, **CLOSE)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def on_reaching(step, action, monkeypatch):
+    """Does `action` once, right after the row of `step` is written."""
+    add_steps = runs.RunWriter.add_steps
+
+    def watched(self, first, rows):
+        add_steps(self, first, rows)
+        if first <= step < first + len(rows):
+            monkeypatch.setattr(runs.RunWriter, "add_steps", add_steps)
+            action()
+
+    monkeypatch.setattr(runs.RunWriter, "add_steps", watched)
 
 
 def flags(**fields):

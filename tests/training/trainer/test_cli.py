@@ -8,7 +8,8 @@ from training.trainer.support import ROOT, flags
 
 from lipmargin.cli import main
 from lipmargin.training import default_config, load_config, load_run
-from lipmargin.training.config import checked, describe, with_flags
+from lipmargin.training.config import checked, with_flags
+from lipmargin.training.settings import describe
 
 OWN_MODEL = """
 import flax.linen as nn
@@ -111,7 +112,13 @@ def test_the_docs_list_every_field_with_its_default():
         ("train --config.width=10000000", "lower width or depth"),
         ("train --config.epochs=1.5", "config.epochs=1.5"),
         ("train --config.label_noise=1.5", "from 0 to 1"),
-        ("train --config.optimizer=adamw", "sgd or adam"),
+        ("train --config.optimizer=lion", "sgd or adam or adamw"),
+        ("train --config.weight_decay=0.1", "needs optimizer=adamw"),
+        ("train --config.warmup_epochs=31", "at most epochs"),
+        ("train --config.dtype=float16", "float32 or bfloat16"),
+        ("train --config.augment=rotate", "crop_flip"),
+        ("train --config.keep_weights=best", "fit_and_last or all"),
+        ("train --config=digits:large", "takes 0 positional arguments"),
         ("train --config.model=3", "model must be"),
         ("train --config=cifar", "cifar10, digits"),
         ("train --epochs=3", "--config.epochs"),
@@ -132,7 +139,11 @@ def test_a_mistake_gets_one_line_and_no_folder(tmp_path, capsys, arguments, mess
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [("config.lerning_rate = 1", "learning_rate"), ("config.epochs = 1.5", "epochs")],
+    [
+        ("config.model = 'mlp'; config.lerning_rate = 1", "learning_rate"),
+        ("config.epochs = 1.5", "epochs"),
+        ("import not_installed", "imports failed: No module named 'not_installed'"),
+    ],
 )
 def test_a_mistake_in_a_config_file_names_the_file(tmp_path, body, message):
     text = OWN_MODEL.replace("    return config", f"    {body}\n    return config")

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import random
 import resource
@@ -16,38 +17,18 @@ from training.trainer.support import (
     SMALL,
     assert_close_runs,
     assert_same_logs,
+    contents,
     flags,
     on_cpu,
+    on_reaching,
     start,
     wait_until,
 )
 
-from lipmargin import runs
-from lipmargin.training import checkpoints, load_run, train_and_evaluate
+from lipmargin import files, runs
+from lipmargin.training import checkpoints, devices, load_run, signals, train_and_evaluate
 from lipmargin.training import data as datasets
 from lipmargin.training.config import checked
-
-
-@pytest.fixture
-def finished(unbroken, tmp_path):
-    return shutil.copytree(unbroken.path, tmp_path / "run")
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
-
-
-def on_reaching(step, action, monkeypatch):
-    """Does `action` once, right after the row of `step` is written."""
-    add_steps = runs.RunWriter.add_steps
-
-    def watched(self, first, rows):
-        add_steps(self, first, rows)
-        if first <= step < first + len(rows):
-            monkeypatch.setattr(runs.RunWriter, "add_steps", add_steps)
-            action()
-
-    monkeypatch.setattr(runs.RunWriter, "add_steps", watched)
 
 
 @on_cpu
@@ -92,7 +73,7 @@ def test_what_a_kill_leaves_half_written_is_written_again(tmp_path, unbroken):
     train_and_evaluate(SMALL | {"epochs": 1}, tmp_path)
     for log in runs.LOGS:
         (tmp_path / log).write_bytes((unbroken.path / log).read_bytes()[:-7])
-    (tmp_path / "reports" / ".epoch_00003.npz").write_bytes(b"PK")
+    (tmp_path / "reports" / f"{files.PARTIAL_PREFIX}0.npz").write_bytes(b"PK")
     (tmp_path / "checkpoints" / "12.orbax-checkpoint-tmp").mkdir()
     train_and_evaluate(SMALL, tmp_path)
     assert_same_logs(tmp_path, unbroken.path)
@@ -145,23 +126,21 @@ def test_another_config_is_refused_by_field(finished, field, value):
     assert contents(finished) == before
 
 
-def test_other_data_is_refused(tmp_path):
+def test_data_is_known_by_its_contents_and_not_by_its_path(tmp_path, monkeypatch):
     digits = datasets.load(checked(SMALL))
     arrays = {name: np.array(getattr(digits, name)) for name in digits._fields[:4]}
     fields = SMALL | {"dataset": tmp_path / "own.npz", "preprocess": "none"}
     np.savez(fields["dataset"], **arrays)
     train_and_evaluate(fields, tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    for epochs, spelling in enumerate(["own.npz", "./own.npz"], 4):
+        run = train_and_evaluate(fields | {"dataset": spelling, "epochs": epochs}, "run")
+        assert run.evaluation()["epoch"] == epochs
+    fields["epochs"] = epochs
     arrays["x_train"][7, 3, 3] += 1
     np.savez(fields["dataset"], **arrays)
     with pytest.raises(ValueError, match="the data has changed in x_train"):
         train_and_evaluate(fields, tmp_path / "run")
-
-
-def test_someone_elses_files_are_not_overwritten(tmp_path):
-    (tmp_path / "config.json").write_text('{"mine": true}')
-    with pytest.raises(FileExistsError, match=r"config\.json"):
-        train_and_evaluate(SMALL, tmp_path)
-    assert (tmp_path / "config.json").read_text() == '{"mine": true}'
 
 
 def test_a_start_that_was_cut_short_is_no_obstacle(tmp_path, unbroken):
@@ -180,13 +159,46 @@ def test_a_locked_folder_is_refused(finished):
         train_and_evaluate(SMALL, finished)
 
 
-def test_lost_rows_and_damaged_checkpoints_are_named(finished):
-    (finished / "metrics.jsonl").write_text("")
-    with pytest.raises(ValueError, match=r"metrics\.jsonl has lost rows"):
-        train_and_evaluate(SMALL, finished)
+def test_a_damaged_checkpoint_is_named_once_all_its_reads_have_ended(finished, monkeypatch):
+    """A read that outlived its event loop would print "Event loop is closed"."""
+    from orbax.checkpoint.type_handlers import NumpyHandler
+
+    deserialize, under_way = NumpyHandler.deserialize, []
+
+    async def at_different_speeds(self, infos, args=None):
+        under_way.append(infos[0].name)
+        try:
+            await asyncio.sleep(0.02 * len(under_way))
+            return await deserialize(self, infos, args)
+        finally:
+            under_way.remove(infos[0].name)
+
+    monkeypatch.setattr(NumpyHandler, "deserialize", at_different_speeds)
     shutil.rmtree(checkpoints.latest(finished) / "ocdbt.process_0")
     with pytest.raises(ValueError, match=r"checkpoint .* is damaged"):
-        train_and_evaluate(SMALL, finished)
+        train_and_evaluate(SMALL | {"epochs": 4}, finished)
+    assert not under_way
+
+
+def test_an_ignored_ctrl_c_stays_ignored(tmp_path, monkeypatch):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    on_reaching(0, lambda: signal.raise_signal(signal.SIGINT), monkeypatch)
+    assert train_and_evaluate(SMALL, tmp_path).status == "finished"
+
+
+def test_a_stopped_run_that_survives_its_signal_does_not_exit_with_0(monkeypatch):
+    monkeypatch.setattr(signal, "raise_signal", lambda _: None)  # As in a container's process 1.
+    with pytest.raises(SystemExit, match="143"), signals.deferred() as stop:
+        stop.signal = signal.SIGTERM
+
+
+def test_the_processes_connect_before_any_loads_its_data(tmp_path, monkeypatch):
+    """Connecting has a time limit, and later waits have none."""
+    events, gather, load = [], devices.gather, datasets.load
+    monkeypatch.setattr(devices, "gather", lambda value: events.append("gather") or gather(value))
+    monkeypatch.setattr(datasets, "load", lambda *given: events.append("load") or load(*given))
+    train_and_evaluate(SMALL | {"epochs": 1}, tmp_path)
+    assert events[:2] == ["gather", "load"]
 
 
 @on_cpu

@@ -1,9 +1,8 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-from training.trainer.support import CLOSE, read_rows
+from training.trainer.support import CLOSE, STORED, read_rows
 
 import lipmargin
 from lipmargin import runs
@@ -11,7 +10,6 @@ from lipmargin.training import data as datasets
 from lipmargin.training import load_model
 from lipmargin.training.config import checked
 
-STORED = Path(__file__).parent / "stored_run"
 COLUMNS = ["loss", 'a "layer" at 100%s: nan']
 
 
@@ -33,6 +31,24 @@ def test_any_float32_survives_both_logs(writer):
         np.testing.assert_array_equal(written, np.where(np.isfinite(values), values, np.nan))
 
 
+def test_columns_may_come_and_go(writer):
+    writer.add_steps(0, np.float32([[1, 2], [3, 4]]))
+    lengths = writer.mark()
+    for columns in ["loss", "dropped"], ["loss", "new", "newer"]:
+        writer.rewind(lengths)
+        writer.set_columns(2, columns)
+        writer.add_steps(2, np.float32([[5, 6, 7]])[:, : len(columns)])
+    nan = np.nan
+    expected = {"step": [0, 1, 2], "loss": [1, 3, 5], COLUMNS[1]: [2, 4, nan]}
+    expected |= {"new": [nan, nan, 6], "newer": [nan, nan, 7]}
+    np.testing.assert_equal(runs.load_run(writer.path).metrics, expected)
+
+
+def test_a_home_folder_is_expanded(writer, monkeypatch):
+    monkeypatch.setenv("HOME", str(writer.path.parent))
+    assert runs.load_run(f"~/{writer.path.name}").path == writer.path
+
+
 def test_a_run_can_be_read_in_the_middle_of_a_write(writer):
     (writer.path / "metrics.f32").write_bytes(np.float32([1, 2, 3]).tobytes()[:-1])
     (writer.path / "eval.jsonl").write_text('{"epoch": 1, "train_error": 0, "bound": null}\n{"ep')
@@ -48,7 +64,7 @@ def test_other_folders_and_formats_are_refused(writer, tmp_path):
     with pytest.raises(FileNotFoundError, match="not a run's folder"):
         runs.load_run(tmp_path / "reports")
     (tmp_path / "run.json").write_text(json.dumps({"format": runs.FORMAT + 1}))
-    with pytest.raises(ValueError, match="reads format 1"):
+    with pytest.raises(ValueError, match="reads formats up to 2"):
         runs.load_run(tmp_path)
     (tmp_path / "run.json").write_text("{")
     with pytest.raises(ValueError, match=r"run\.json is damaged"):
@@ -56,7 +72,6 @@ def test_other_folders_and_formats_are_refused(writer, tmp_path):
 
 
 def test_the_stored_run_of_format_1_still_loads():
-    """Never regenerate this folder: it stands for the runs that users already have."""
     run = runs.load_run(STORED)
     losses = [row["loss"] for row in read_rows(STORED / "metrics.jsonl")]
     np.testing.assert_array_equal(run.metrics["loss"], np.float32(losses))

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import flax.linen as nn
@@ -11,7 +12,7 @@ from training.trainer.support import CLOSE, SMALL, on_cpu
 
 from lipmargin.training import batches, devices
 from lipmargin.training.config import checked
-from lipmargin.training.jobs import Workshop
+from lipmargin.training.jobs import JobBuilder
 from lipmargin.training.loop import Loop
 from lipmargin.training.step import MAX_ROWS
 
@@ -34,7 +35,7 @@ class Regularized(nn.Module):
 
 def make_job(count=None, monitored=True, **fields):
     mesh = devices.make_mesh(jax.devices()[:count])
-    return Workshop().job(checked(SMALL, **fields), mesh, monitored=monitored)
+    return JobBuilder().job(checked(SMALL, **fields), mesh, monitored=monitored)
 
 
 def train(job, epochs=2):
@@ -59,13 +60,13 @@ def by_hand(job, layer, update):
     x, y = job.data.x_train.reshape(100, -1).astype(np.float64), job.data.y_train
     weights, losses = np.vstack([layer["kernel"], layer["bias"]]).astype(np.float64), []
     for epoch in range(2):
-        order = batches.epoch_order(100, job.config.seed, epoch)
+        order = batches.epoch_order(100, job.plan.config.seed, epoch)
         assert sorted(order) == list(range(100))
         for chosen in np.split(order, [30, 60, 90]):
             inputs = np.column_stack([x[chosen], np.ones(len(chosen))])
             chances, labels = softmax(inputs @ weights, axis=1), np.eye(10)[y[chosen]]
             gradient = inputs.T @ (chances - labels) / 30
-            gradient[:-1] += job.config.l2 * weights[:-1]
+            gradient[:-1] += job.plan.config.l2 * weights[:-1]
             weights = weights - update(gradient, len(losses))
             losses.append(-np.log(chances[labels == 1]).mean())
     return {"kernel": weights[:-1], "bias": weights[-1]}, losses
@@ -110,6 +111,54 @@ def test_updates_match_numpy(fields, make_update):
     assert list(rows) == ["loss"]
     assert_close(list(rows["loss"]), losses)
     assert_close(state.variables["params"]["Dense_0"], layer)
+
+
+def test_adamw_with_warm_up_matches_optax_and_spares_biases():
+    schedule = optax.warmup_cosine_decay_schedule(0, 0.1, warmup_steps=2, decay_steps=12)
+    mask = {"Dense_0": {"kernel": True, "bias": False}}
+    ours = {"optimizer": "adamw", "weight_decay": 0.5, "warmup_epochs": 0.5, "schedule": "cosine"}
+    theirs = {"optimizer": optax.adamw(schedule, weight_decay=0.5, mask=mask)}
+    one, other = (
+        train(make_job(1, monitored=False, model=Linear(), **fields))[1].variables
+        for fields in (ours, theirs)
+    )
+    assert_close(one, other)
+
+
+class Jittery(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        logits = nn.Dense(10)(x.reshape(len(x), -1))
+        return logits + jax.random.normal(self.make_rng("jitter"), (10,)) if train else logits
+
+
+@pytest.mark.parametrize("fields", [{"model": Jittery()}, {"augment": "crop_flip"}])
+def test_other_random_streams_draw_afresh_at_each_step(fields):
+    job = make_job(1, monitored=False, learning_rate=1e-30, batch_size=100, **fields)
+    assert np.abs(np.diff(train(job, epochs=4)[2]["loss"])).min() > 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubled:
+    """The weights are twice what is trained, and the loss pulls on that."""
+
+    pull: float
+
+    def init(self, params):
+        return jax.tree.map(lambda leaf: leaf / 2, params)
+
+    def training(self, trainable, key, progress, n):
+        return self.final(trainable), self.pull * (trainable["Dense_0"]["kernel"] ** 2).sum()
+
+    def final(self, trainable):
+        return jax.tree.map(lambda leaf: 2 * leaf, trainable)
+
+
+def test_a_parametrization_trains_its_own_numbers_and_adds_its_term():
+    fields = {"model": Linear(), "monitored": False, "momentum": 0}
+    doubled = {"parametrization": lambda config: Doubled(0.4), "learning_rate": 0.025}
+    one, other = (train(make_job(1, **fields | own))[1].variables for own in (doubled, {"l2": 0.2}))
+    assert_close(one, other)
 
 
 def test_measuring_changes_no_weight():
@@ -181,7 +230,7 @@ def test_the_penalty_adds_the_gradient_of_the_log_complexity():
 def step_arguments(job):
     loop = Loop(job, print)
     rows = devices.replicate(np.zeros((MAX_ROWS, len(loop.columns)), np.float32), job.step.mesh)
-    return loop.shapes, rows, next(job.feed.sources(0, 1))[0], job.numbers
+    return loop.shapes, rows, next(job.feed.sources(0, 1))[0], job.scalars
 
 
 def test_an_unpenalised_step_holds_no_gradient_of_the_norms():

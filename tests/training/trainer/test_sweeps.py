@@ -1,14 +1,18 @@
 import csv
+import os
+import shutil
 import signal
 
 import jax
+import numpy as np
 import optax
 import pytest
-from training.trainer.support import SMALL, assert_close_runs
+from training.trainer.support import SMALL, assert_close_runs, on_reaching
 
 from lipmargin import runs
-from lipmargin.training import batches, jobs, sweep, sweeps
-from lipmargin.training.step import Step
+from lipmargin.training import batches, folder, jobs, sweep, sweeps
+from lipmargin.training.config import checked
+from lipmargin.training.step import TrainingStep
 
 
 @pytest.fixture(autouse=True)
@@ -50,8 +54,8 @@ def test_a_sweeps_run_is_that_run_alone(tmp_path, unbroken, started):
 
 
 def test_runs_that_differ_in_numbers_share_one_trace_and_one_copy(monkeypatch, tmp_path):
-    traces, copies, update = [], [], Step._update
-    monkeypatch.setattr(Step, "_update", lambda *a: traces.append(a) or update(*a))
+    traces, copies, update = [], [], TrainingStep._update
+    monkeypatch.setattr(TrainingStep, "_update", lambda *a: traces.append(a) or update(*a))
     monkeypatch.setattr(
         jobs, "place_inputs", lambda *a: copies.append(a) or batches.place_inputs(*a)
     )
@@ -101,7 +105,7 @@ def test_the_summary_marks_fits_and_divergence(tmp_path, capsys, drawing):
 
 
 def test_ctrl_c_saves_every_run_and_a_rerun_finishes(tmp_path, unbroken, monkeypatch):
-    def interrupted(job, path, bar, stop):
+    def interrupted(job, path, bar, stop, callback):
         stop.signal = signal.SIGINT
         return trainer(job, path, bar, stop)
 
@@ -115,9 +119,51 @@ def test_ctrl_c_saves_every_run_and_a_rerun_finishes(tmp_path, unbroken, monkeyp
     assert_close_runs(sweep(SMALL, tmp_path, grid)[0], unbroken)
 
 
+def test_the_same_sweep_started_twice_leaves_the_first_alone(tmp_path, monkeypatch):
+    def start_another():
+        with pytest.raises(OSError, match="another process"):
+            sweep(SMALL, tmp_path, grid)
+
+    grid = {"seed": [0, 1]}
+    on_reaching(0, start_another, monkeypatch)
+    assert [run.status for run in sweep(SMALL, tmp_path, grid)] == ["finished"] * 2
+
+
+def test_a_run_that_another_grid_is_training_is_skipped(tmp_path, caplog):
+    with folder.locked(tmp_path / "seed=0" / ".lock"):
+        (done,) = sweep(SMALL, tmp_path, {"seed": [0, 1]})
+    assert done.config["seed"] == 1 and "another process" in caplog.text
+
+
+@pytest.mark.parametrize("log", runs.LOGS)
+def test_a_damaged_run_is_named_and_never_summarised(tmp_path, unbroken, log):
+    path = shutil.copytree(unbroken.path, tmp_path / "seed=0") / log
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises(ValueError, match=f"seed=0/{log} is damaged"):
+        sweep(SMALL, tmp_path, {"seed": [0]})
+    assert not (tmp_path / "summary.csv").exists()
+
+
+def test_your_own_fields_are_swept_through_your_functions(tmp_path):
+    rows, config = [], checked(SMALL, epochs=1)
+    config.own = {"rate": 1.0}
+    config.data_seed = config.get_ref("seed")
+    config.optimizer = lambda config, total_steps: optax.sgd(lambda step: config.own.rate)
+    grid = {"own.rate": [0.0, 0.1], "seed": [3]}
+    still, moved = sweep(config, tmp_path, grid, callback=lambda kind, row: rows.append(row))
+    assert (
+        np.ptp(still.metrics["group_norm/logits"]) == 0 < np.ptp(moved.metrics["group_norm/logits"])
+    )
+    assert (moved.config["own.rate"], moved.config["data_seed"]) == (0.1, 3)
+    assert {row["run"] for row in rows} == {"own.rate=0.0,seed=3", "own.rate=0.1,seed=3"}
+    config.unread = 1
+    with pytest.raises(ValueError, match="sweeping unread would change nothing"):
+        sweep(config, tmp_path, {"unread": [1, 2]})
+
+
 def test_a_value_with_a_path_stays_inside_the_folder(tmp_path):
-    done = sweep(SMALL, tmp_path / "sweep", {"data_dir": ["../up", "/"]})
-    assert [run.path.parent for run in done] == [tmp_path / "sweep"] * 2
+    done = sweep(SMALL, tmp_path / "sweep", {"data_dir": ["../up", "/", "я" * 57]})
+    assert [run.path.parent for run in done] == [tmp_path / "sweep"] * 3
 
 
 def test_a_field_that_your_optimizer_replaces_cannot_be_swept(tmp_path):

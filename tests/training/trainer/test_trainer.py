@@ -112,7 +112,12 @@ def test_own_model_and_data(tmp_path):
     ("parts", "message"),
     [
         ({"model": Wide([2]), "data": blobs()}, "3 classes"),
-        ({"model": Squares()}, "mul"),
+        ({"model": lambda config: None}, r"function of \(config, num_classes\)"),
+        ({"optimizer": lambda config, steps: 0.1}, "gives a float"),
+        ({"frozen": lambda path: "head" in path}, "no weight.*dense1/kernel"),
+        ({"frozen": lambda path: True}, "every weight"),
+        ({"params": {"dense1": {"kernel": np.ones((2, 2))}}}, r"dense1/kernel has shape \(2, 2"),
+        ({"callback": lambda row: None}, r"function of \(kind, row\)"),
         ({"model": Wide}, "instance of a flax.linen.Module"),
     ],
 )
