@@ -7,7 +7,7 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,22 +83,32 @@ def _array_handlers() -> Any:
     import orbax.checkpoint as ocp
 
     class PatientHandler(ocp.type_handlers.NumpyHandler):
-        """Waits for every array before it raises for one.
+        """Reads and writes each array apart, and waits for all before it raises for one.
 
-        Orbax closes its event loop at the first array that fails. Each read that is still under
-        way would then print "Event loop is closed".
+        Orbax closes its event loop at the first array that fails. Each one that is still under way
+        would then print "Event loop is closed".
         """
 
-        async def deserialize(
-            self, infos: Sequence[Any], args: Sequence[Any] | None = None
-        ) -> Sequence[np.ndarray]:
-            read_some = super().deserialize
-            reads = [read_some([info], args and [args[i]]) for i, info in enumerate(infos)]
-            arrays: list[np.ndarray] = []
-            for outcome in await asyncio.gather(*reads, return_exceptions=True):
-                if isinstance(outcome, BaseException):
-                    raise outcome
-                arrays += outcome
-            return arrays
+        async def deserialize(self, infos: Sequence[Any], args: Any = None) -> list[np.ndarray]:
+            read = super().deserialize
+            reads = [read([info], args and [args[i]]) for i, info in enumerate(infos)]
+            return [array for (array,) in await _all_ended(reads)]
 
-    return ocp.type_handlers.create_type_handler_registry((np.ndarray, PatientHandler()))
+        async def _background_serialize(self, values: Any, infos: Any, args: Any = None) -> None:
+            write = super()._background_serialize
+            arrays = zip(values, infos, args, strict=True)
+            await _all_ended([write([value], [info], [arg]) for value, info, arg in arrays])
+
+    handlers = ocp.type_handlers
+    return handlers.create_type_handler_registry(
+        (np.ndarray, PatientHandler()), (jax.Array, handlers.get_type_handler(jax.Array))
+    )
+
+
+async def _all_ended(operations: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Like `asyncio.gather`, but raises the first failure only once every operation has ended."""
+    outcomes = await asyncio.gather(*operations, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from lipmargin import files
 from lipmargin.runs import Run, RunWriter, load_run
-from lipmargin.training import devices, display, folder, settings, signals
+from lipmargin.training import checkpoints, devices, display, folder, settings, signals
 from lipmargin.training.callbacks import Callback, Messenger
 from lipmargin.training.classifier import Model
 from lipmargin.training.config import ConfigLike, check_signature, checked
@@ -171,14 +171,18 @@ class Trainer:
 
     def _open(self, stack: contextlib.ExitStack) -> bool:
         """Takes the folder and starts the loop. Returns False if the run has already finished."""
-        job, path, earlier, saved = self._job, self._path, None, None
+        job, path = self._job, self._path
+        earlier, saved, is_done = None, None, False
         with devices.together():
             if devices.is_writer():
                 stack.enter_context(folder.locked(path / ".lock"))
                 earlier = folder.inspect(path, job.plan)
                 if earlier and earlier.status == "diverged":
                     raise Diverged(earlier.info["diverged_at"])
-        if devices.gather(earlier and folder.has_ended(earlier, job.plan.config.epochs))[0]:
+                if earlier and folder.has_ended(earlier, job.plan.config.epochs):
+                    is_done = True
+                    self._check_last_checkpoint()
+        if devices.gather(is_done)[0]:
             return False
         loop = self._loop = Loop(job, functools.partial(self._record, Recorder.add_steps))
         with devices.together():
@@ -193,6 +197,11 @@ class Trainer:
             state = jax.device_get(self._first_state(saved))
         loop.start(devices.from_writer(state))
         return True
+
+    def _check_last_checkpoint(self) -> None:
+        """Only its shapes can show that a finished run had another model or optimizer."""
+        if checkpoint := checkpoints.latest(self._path):
+            checkpoints.restore(checkpoint, jax.eval_shape(self._job.step.init, self._job.scalars))
 
     def _first_state(self, saved: State | None) -> State:
         step, scalars = self._job.step, self._job.scalars

@@ -95,6 +95,7 @@ def test_a_full_disk_in_a_log_leaves_the_checkpoint_usable(tmp_path, unbroken, m
 
 
 @on_cpu
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("foreseen", [True, False])
 def test_a_failed_checkpoint_leaves_the_one_before(tmp_path, unbroken, monkeypatch, foreseen):
     save, usual = checkpoints.save, resource.getrlimit(resource.RLIMIT_FSIZE)
