@@ -12,7 +12,7 @@ from lipmargin.figures.of_reports import (
 )
 from lipmargin.figures.of_runs import plot_corrupted_margins, plot_errors, plot_training
 from lipmargin.figures.of_sweeps import plot_rank_correlations, plot_sweep
-from lipmargin.figures.pages import plot, save_run_figure, save_sweep_figures
+from lipmargin.figures.pages import plot, save_run_figure, save_sweep_figures, sweep_figure_names
 
 __all__ = [
     "figure",
@@ -27,4 +27,5 @@ __all__ = [
     "plot_training",
     "save_run_figure",
     "save_sweep_figures",
+    "sweep_figure_names",
 ]

@@ -32,6 +32,12 @@ def save_sweep_figures(workdir: PathLike, runs: Sequence[Run], fields: Sequence[
     )
 
 
+def sweep_figure_names(fields: Sequence[str]) -> list[str]:
+    """The names, without a suffix, of all that `save_sweep_figures` may write for these fields."""
+    shared = "correlations", "margins", "certified_accuracy", "corrupted_margins", "earlier_bounds"
+    return [*(f"sweep_{field}" for field in fields), *shared]
+
+
 def plot(paths: Iterable[PathLike], out_dir: PathLike, cumulative: bool = False) -> None:
     """Draws every figure that applies to these runs, sweeps and saved reports into `out_dir`."""
     out, (runs, reports) = Path(out_dir).expanduser(), _load(paths)

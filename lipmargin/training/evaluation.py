@@ -9,7 +9,11 @@ from lipmargin.training.weights import Variables
 def evaluate(
     classifier: Classifier, data: Dataset, variables: Variables, reference: Variables | None
 ) -> lipmargin.Report:
-    """`analyze` on all training and test examples, as they are stored, without augmentation."""
+    """`analyze` on all training and test examples, as they are stored, without augmentation.
+
+    Norms and margins are those of the model on its preprocessed inputs. The bounds also pay for
+    the numbers that preprocessing fitted, and radii are in the data's own units.
+    """
     return lipmargin.analyze(
         classifier.apply_fn,
         variables,
@@ -17,4 +21,6 @@ def evaluate(
         data.y_train,
         test=(data.x_test, data.y_test),
         reference=reference,
+        fitted_bits=data.fitted_bits,
+        input_scale=data.input_scale,
     )

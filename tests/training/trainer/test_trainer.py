@@ -1,3 +1,4 @@
+import csv
 import json
 import struct
 
@@ -8,7 +9,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 from training.trainer.support import CLOSE, SMALL, read_rows
 
-from lipmargin.training import Diverged, load_model, load_run, train_and_evaluate
+from lipmargin.training import Diverged, load_model, load_run, sweep, train_and_evaluate
 from lipmargin.training import data as datasets
 from lipmargin.training.config import checked
 
@@ -21,6 +22,12 @@ class Wide(nn.Module):
         for width in self.widths:
             x = nn.Dense(width, use_bias=False)(nn.tanh(x))
         return x
+
+
+class Plane(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3, use_bias=False)(x)
 
 
 class Squares(nn.Module):
@@ -75,6 +82,36 @@ def test_a_steps_row_is_for_the_weights_that_the_evaluation_before_it_saw(unbrok
     row = unbroken.evaluation(2)
     for estimate, exact in [("log_lipschitz_estimate", "log_lipschitz"), ("log_normalizer",) * 2]:
         assert unbroken.metrics[estimate][row["step"]] == pytest.approx(row[exact], abs=0.02)
+
+
+def test_radii_are_in_the_datas_own_units_and_the_fitted_numbers_are_paid_for(tmp_path):
+    data = {name: 100 * array if name[0] == "x" else array for name, array in blobs().items()}
+    run = train_and_evaluate(
+        {"epochs": 5, "learning_rate": 1.0}, tmp_path, model=Plane(), data=data
+    )
+    report, (kernel,) = run.report(), jax.tree.leaves(load_model(tmp_path, Plane())[1])
+    normals = kernel.T / data["x_train"].std(axis=0)  # Of the logits, in the data's own units.
+    logits = (data["x_train"] - data["x_train"].mean(axis=0)) @ normals.T
+    distances = [
+        min((row[y] - row[k]) / np.linalg.norm(normals[y] - normals[k]) for k in {0, 1, 2} - {y})
+        for row, y in zip(logits, data["y_train"], strict=True)
+    ]
+    shares = report.certified_radii[report.margins > 0] / np.array(distances)[report.margins > 0]
+    assert 0.3 < shares.min() <= shares.max() <= 1.001
+    assert run.evaluation()["certified_radius/median"] == np.median(report.certified_radii) > 10
+    assert sum(report.loose_bits.values()) >= 2 * 5 * 64
+
+
+def test_a_model_without_a_lipschitz_constant_trains_and_sweeps(tmp_path):
+    fields = SMALL | {"epochs": 1, "learning_rate": 0.01}
+    with pytest.raises(ValueError, match="penalty needs a Lipschitz constant"):
+        train_and_evaluate(fields | {"penalty": 0.1}, tmp_path, model=Squares())
+    (run,) = sweep(fields, tmp_path, {"seed": [0]}, model=Squares())
+    assert train_and_evaluate(fields, run.path, model=Squares()).status == "finished"
+    assert "margin/median" in run.metrics and "log_lipschitz_estimate" not in run.metrics
+    with open(tmp_path / "summary.csv", newline="") as file:
+        (row,) = csv.DictReader(file)
+    assert (float(row["test_error"]), row["bound"]) == (run.evaluation()["test_error"], "")
 
 
 def test_the_first_fit_is_found_between_evaluations(tmp_path):
