@@ -23,9 +23,6 @@ _MEASURES = (
     "log_lipschitz_lower",
 )
 _CERTIFIED = ("certified_", "test_certified_")  # How the names of radii and accuracies start.
-    "certified_",
-    "test_certified_",
-)  # Start the names of radii, and of accuracies at some.
 _PRINTED = ("train_error", "test_error", "log_lipschitz", "normalized_margin")
 
 
