@@ -11,7 +11,7 @@ import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from poster.claims import tables
 from poster.drawing import draw
@@ -21,7 +21,7 @@ from poster.settings import (
     load,
 )
 
-from lipmargin import cli
+from lipmargin import cli, files
 
 # The paper's setting, plain SGD at 0.01 with nothing tuned between data sets, for every preset.
 COMMON = {
@@ -31,7 +31,7 @@ COMMON = {
     "epochs": 160,
     "eval_every": 5,
 }
-SWEEPS: dict[str, dict[str, list[Any]]] = {
+SWEEPS: dict[str, dict[str, list[float | str]]] = {
     "cifar10": {"label_noise": [0.0, 1.0]},
     "mnist": {"dataset": ["mnist"], "label_noise": [0.0, 1.0]},
     "cifar100": {"dataset": ["cifar100"]},
@@ -41,7 +41,16 @@ SWEEPS: dict[str, dict[str, list[Any]]] = {
 
 
 class Preset(NamedTuple):
-    train_size: int  # The same for every data set, since normalized margins depend on it.
+    """The size of a study.
+
+    Attributes:
+        train_size: the same for every data set, since normalized margins depend on it.
+        width: the AlexNet's channels.
+        seeds: the runs of each setting.
+        sweeps: which of `SWEEPS` are trained.
+    """
+
+    train_size: int
     width: int
     seeds: int
     sweeps: Sequence[str]
@@ -74,21 +83,24 @@ def train(preset: Preset, folder: Path, shard: tuple[int, int], flags: Sequence[
 
 
 def report(workdir: Path, preset: str, cumulative: bool) -> None:
+    """Draws a preset's figures, and writes and prints its table of claims."""
     folder = workdir / preset
     if not (study := load(folder)):
         raise FileNotFoundError(f"{folder} holds no finished run")
     draw(study, folder / "figures", cumulative)
     text = tables(study, load(workdir / "cpu") if preset == "full" else None)
-    (folder / "claims.md").write_text(text, encoding="utf-8")
+    with files.writing(folder / "claims.md") as temporary:
+        temporary.write_text(text, encoding="utf-8")
     print(f"\n{text}\nThe figures and claims.md are in {folder}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line. A user's mistake ends it with one line."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--preset", choices=PRESETS, default="cpu")
-    parser.add_argument("--workdir", type=Path, required=True, help="gets a folder for the preset")
+    parser.add_argument("--workdir", required=True, help="gets a folder for the preset")
     parser.add_argument("--seeds", type=int, help="how many, in place of the preset's number")
     only = parser.add_mutually_exclusive_group()
     only.add_argument(
@@ -102,8 +114,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments, flags = parser.parse_known_args(argv)
     if flags and arguments.report:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
-    workdir, preset = arguments.workdir.expanduser(), arguments.preset
     try:
+        workdir, preset = files.local_path(arguments.workdir, "workdir"), arguments.preset
+        files.check_writable([workdir / preset / "claims.md"])
         if not arguments.report:
             sizes = PRESETS[preset]._replace(seeds=arguments.seeds or PRESETS[preset].seeds)
             train(sizes, workdir / preset, arguments.shard or (0, 1), flags)

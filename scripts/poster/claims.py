@@ -3,12 +3,12 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lipmargin.figures import measures
-from lipmargin.figures.of_sweeps import rank_correlation
+from lipmargin.figures.correlations import rank_correlation
 from lipmargin.runs import Run
 from poster.settings import (
     CIFAR100,
@@ -27,6 +27,13 @@ CLEAR = 1.2  # Two figures differ if one is this many times the other, and are o
 
 
 class Criterion(NamedTuple):
+    """When a claim's number counts as support.
+
+    Attributes:
+        text: the condition in words.
+        holds: the condition, as a function of the number.
+    """
+
     text: str
     holds: Callable[[float], bool]
 
@@ -36,11 +43,20 @@ ALIKE = Criterion(f"{1 / CLEAR:.2f} to {CLEAR}", lambda ratio: 1 / CLEAR < ratio
 GROWS = Criterion("above 1", lambda ratio: ratio > 1)
 DOES_NOT_GROW = Criterion("at most 1", lambda ratio: ratio <= 1)
 CORRELATED = Criterion("at least 0.5", lambda rho: rho >= 0.5)
-ZERO = Criterion("0", operator.not_)
+ZERO = Criterion("0", lambda error: error == 0)
 
 
 class Claim(NamedTuple):
-    """`compute` gets the runs of each of `settings`, which must all have fitted for a verdict."""
+    """One of the poster's claims.
+
+    Attributes:
+        text: the claim.
+        figure: in words, the number that it is judged by.
+        settings: the names of the runs that it needs.
+        compute: gets the runs of each of `settings`, and returns that number.
+        criterion: what the number must be.
+        needs_fit: whether the runs must all have fitted their training set for a verdict.
+    """
 
     text: str
     figure: str
@@ -51,15 +67,18 @@ class Claim(NamedTuple):
 
 
 def final(runs: Sequence[Run], measure: str) -> float:
-    """At the last evaluation, as the median over seeds."""
+    """A measure at the last evaluation, as the median over seeds."""
     return float(np.median([measures.value(run.evaluation(), measure) for run in runs]))
 
 
 def ratio(measure: str) -> Callable[..., float]:
+    """Computes one setting's final measure over another's."""
     return lambda a, b: np.divide(final(a, measure), final(b, measure))
 
 
 def growth(measure: str, since: Callable[[Run], int | None]) -> Callable[..., float]:
+    """Computes a final measure over its value at the epoch `since(run)`."""
+
     def of(run: Run) -> float:
         end, start = (
             measures.value(run.evaluation(epoch), measure) for epoch in (None, since(run))
@@ -70,11 +89,16 @@ def growth(measure: str, since: Callable[[Run], int | None]) -> Callable[..., fl
 
 
 def halfway(run: Run) -> int:
+    """The evaluated epoch nearest to the middle of the run."""
     epochs = [row["epoch"] for row in run.evaluations]
     return min(epochs, key=lambda epoch: abs(epoch - epochs[-1] / 2))
 
 
-def correlation(measure: str, rows: Callable[[Run], list[Any]]) -> Callable[..., float]:
+def correlation(
+    measure: str, rows: Callable[[Run], Sequence[measures.Row]]
+) -> Callable[..., float]:
+    """Computes a measure's rank correlation with excess risk, over the `rows` of each run."""
+
     def compute(*settings: list[Run]) -> float:
         pooled = [row for runs in settings for run in runs for row in rows(run)]
         a, b = ([measures.value(row, m) for row in pooled] for m in (measure, "excess_risk"))
@@ -84,6 +108,7 @@ def correlation(measure: str, rows: Callable[[Run], list[Any]]) -> Callable[...,
 
 
 def easier(text: str, a: str, b: str, criterion: Criterion) -> Claim:
+    """A claim about how much larger setting `a`'s normalized margins are than `b`'s."""
     return Claim(text, f"normalized margin: {a} / {b}", (a, b), separation, criterion)
 
 
@@ -194,6 +219,7 @@ def judge(claim: Claim, study: Study) -> list[str]:
 
 
 def judge_growth_with_n(small: Study, large: Study) -> list[str]:
+    """The row for the one claim that compares two sizes of the study."""
     sizes = {"small": small, "large": large}
     both = {f"{size} {name}": runs for size, study in sizes.items() for name, runs in study.items()}
     claim = Claim(
@@ -215,6 +241,7 @@ def describe(name: str, runs: Sequence[Run]) -> list[str]:
 
 
 def markdown(header: str, rows: Sequence[Sequence[str]]) -> str:
+    """A table, whose columns' names `header` separates by commas."""
     names = header.split(", ")
     return "".join(f"| {' | '.join(row)} |\n" for row in [names, ["---"] * len(names), *rows])
 

@@ -1,10 +1,12 @@
 """The poster's eight figures."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from lipmargin import figures
-from lipmargin.figures import pages
+from matplotlib.axes import Axes
+
+from lipmargin import Report, figures
+from lipmargin.figures import pages, saving
 from poster.settings import (
     CIFAR100,
     INPUTS,
@@ -18,33 +20,47 @@ from poster.settings import (
     with_l2,
 )
 
+_BESIDE_CIFAR10 = {
+    "3_mnist": MNIST,
+    "4_random_mnist": RANDOM_MNIST,
+    "5_cifar100": CIFAR100,
+    "6_random_inputs": INPUTS,
+}
+
 
 def draw(study: Study, out: Path, cumulative: bool) -> None:
-    """Each of the eight figures whose runs are there."""
+    """Draws into `out` each of the eight figures whose runs are there."""
 
-    def margins(name: str, reports: Any, raw_too: bool = False, ordered: bool = False) -> None:
-        with figures.figure(out / name, 1 + raw_too) as axes:
-            for ax in axes:
-                options = {"cumulative": cumulative, "ordered": ordered}
-                figures.plot_margins(ax, reports, normalized=ax is axes[-1], **options)
+    def margins(
+        reports: Mapping[str, Report | Sequence[Report]],
+        normalized: Sequence[bool] = (True,),
+        ordered: bool = False,
+    ) -> pages.Page:
+        """A page with one panel for each entry of `normalized`."""
 
-    def last(*names: str) -> dict[str, Any]:
-        return {name: [run.report() for run in study[name]] for name in names}
+        def fill(axes: list[Axes]) -> None:
+            for ax, is_normalized in zip(axes, normalized, strict=True):
+                figures.plot_margins(
+                    ax, reports, normalized=is_normalized, cumulative=cumulative, ordered=ordered
+                )
 
+        return pages.Page(fill, columns=len(normalized))
+
+    def last_reports(setting: str) -> list[Report]:
+        return [run.report() for run in study[setting]]
+
+    chosen = {}
     if TRUE in study and RANDOM in study:
-        pages.save_training_page(out / "1_training", {name: study[name] for name in (TRUE, RANDOM)})
-        margins("2_raw_and_normalized", last(TRUE, RANDOM), raw_too=True)
-    for name, compared in {
-        "3_mnist": (TRUE, RANDOM, MNIST),
-        "4_random_mnist": (TRUE, RANDOM, RANDOM_MNIST),
-        "5_cifar100": (TRUE, RANDOM, CIFAR100),
-        "6_random_inputs": (TRUE, RANDOM, INPUTS),
-    }.items():
-        if all(each in study for each in compared):
-            margins(name, last(*compared))
+        both = {setting: last_reports(setting) for setting in (TRUE, RANDOM)}
+        chosen["1_training"] = pages.training_page({setting: study[setting] for setting in both})
+        chosen["2_raw_and_normalized"] = margins(both, normalized=(False, True))
+        for name, setting in _BESIDE_CIFAR10.items():
+            if setting in study:
+                chosen[name] = margins(both | {setting: last_reports(setting)})
     if TRUE in study:
-        margins("7_epochs", pages.across_epochs(study[TRUE][0]), ordered=True)
-        levels = {f"l2 = {level:g}": with_l2(level) for level in PAPER_L2 + STRONG_L2}
-        levels = {"l2 = 0": TRUE} | {k: name for k, name in levels.items() if name in study}
+        chosen["7_epochs"] = margins(pages.across_epochs(study[TRUE][0]), ordered=True)
+        settings = {0: TRUE} | {level: with_l2(level) for level in PAPER_L2 + STRONG_L2}
+        levels = {f"l2 = {l2:g}": last_reports(s) for l2, s in settings.items() if s in study}
         if len(levels) > 1:
-            margins("8_l2", {k: last(name)[name] for k, name in levels.items()}, ordered=True)
+            chosen["8_l2"] = margins(levels, ordered=True)
+    saving.save_pages(out, chosen)

@@ -17,10 +17,12 @@ Study = Mapping[str, list[Run]]  # Each setting's finished runs, one a seed.
 
 
 def with_l2(level: float) -> str:
+    """The name of CIFAR-10 with this l2 penalty."""
     return f"{TRUE}, l2 = {level:g}"
 
 
 def setting(run: Run) -> str:
+    """The name of what a run trained on, from its sweep's folder and its config."""
     fields = run.config
     if run.path.parent.name == "l2":
         return with_l2(fields["l2"])
@@ -30,7 +32,7 @@ def setting(run: Run) -> str:
 
 
 def load(folder: Path) -> Study:
-    """Needs neither checkpoints nor per-step metrics."""
+    """The finished runs in a preset's folder, by setting, in the order of the tables."""
     study: dict[str, list[Run]] = {}
     for run in (load_run(path.parent) for path in sorted(folder.glob("*/*/run.json"))):
         if run.status == "finished":

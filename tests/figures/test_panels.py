@@ -1,9 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from lipmargin import figures
-from lipmargin.figures.of_sweeps import rank_correlation
+from lipmargin.figures.correlations import correlation_interval, rank_correlation
 
 NORMAL = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)  # A sample without noise.
 
@@ -138,3 +140,75 @@ def test_correlations_are_with_the_gap(ax, make_run, tmp_path):
     assert curve(ax, "Lipschitz bound")[0] == pytest.approx(1)
     assert curve(ax, "median normalized margin")[0] == pytest.approx(-1)
     assert np.isnan(curve(ax, "median margin")[0])
+
+
+def test_correlations_have_intervals_and_baselines_and_skip_what_runs_lack(ax, make_run, tmp_path):
+    runs = []
+    for i in range(1, 7):
+        run = make_run(tmp_path / f"{i}", lipschitz=np.inf if i == 6 else i, test_error=i / 10)
+        last = run.evaluation() | {"weight_norm": -i, "distance_from_start": i % 2}
+        runs.append(dataclasses.replace(run, evaluations=[last]))
+    runs.append(make_run(tmp_path / "stopped", lipschitz=9, test_error=0, status="unfinished"))
+    figures.plot_rank_correlations(ax, runs)
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    assert names[0] == "Lipschitz bound (5 runs)"
+    assert names[-2:] == ["weights' norm", "distance from the start"]
+    assert "rounding bound" not in names
+    assert curve(ax, "weights' norm")[0] == pytest.approx(-1)
+    expected = stats.spearmanr(np.arange(1, 7) % 2, np.arange(6)).statistic
+    assert curve(ax, "distance from the start")[0] == pytest.approx(expected)
+    assert curve(ax, "Lipschitz bound: interval")[0] == pytest.approx(correlation_interval(1, 5))
+
+
+@pytest.mark.parametrize("n", [3, 4, 6, 12, 40])
+@pytest.mark.parametrize("pearson", [0, 0.6, -0.9])
+def test_an_interval_holds_the_true_correlation_about_19_times_in_20(n, pearson):
+    a, noise = np.random.default_rng(n).standard_normal((2, 600, n))
+    b = pearson * a + np.sqrt(1 - pearson**2) * noise
+    truth = 6 / np.pi * np.arcsin(pearson / 2)  # Spearman's, for jointly normal pairs.
+    ends = np.array([correlation_interval(rho, n) for rho in map(rank_correlation, a, b)])
+    covered = np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1]))
+    assert 0.93 <= covered <= (0.98 if n == 40 else 1)
+
+
+def test_an_unfinished_run_is_no_result_of_a_sweep(ax, make_run, tmp_path):
+    stopped = make_run(tmp_path / "b", seed=1, test_error=0.9, status="unfinished")
+    figures.plot_sweep(ax, [make_run(tmp_path / "a"), stopped], "l2", "test_error")
+    np.testing.assert_allclose(curve(ax, "all runs"), [[0], [0.25]])
+    assert "1 unfinished" in ax.get_title("right")
+
+
+@pytest.mark.parametrize("panel", [figures.plot_margins, figures.plot_certified_accuracy])
+def test_a_report_without_a_constant_is_named_and_keeps_its_colour(panel, ax, make_report):
+    panel(ax, {"free": make_report([1, 2], np.inf), "bounded": make_report([1, 2])})
+    assert legend(ax) == ["bounded"]
+    assert ax.lines[0].get_color() == figures.series.COLORS[1]
+    assert "no Lipschitz constant for free" in ax.get_title("right")
+
+
+@pytest.mark.parametrize("labels", [2, 7, 8, 14, 15, 60])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_no_colour_is_used_twice(labels, ordered):
+    colored = figures.series.colored(dict.fromkeys(map(str, range(labels))), ordered)
+    assert len({color for _, color, _ in colored}) == labels
+
+
+@pytest.mark.parametrize(
+    ("radii", "scale"), [([0, 1, 2, 3], "linear"), ([0, 1e-9, 2e-9, 1e-8], "log")]
+)
+def test_attack_distances_stand_beside_the_samples_radii(radii, scale, ax, make_report):
+    attacked = np.array([0, 2, 5, np.inf])
+    report = make_report(
+        np.ones(5),
+        pair_radii=np.array([*radii, 99]),
+        sample_indices=np.arange(4),
+        attack_distances=attacked,
+    )
+    figures.plot_attack_distances(ax, {"a": report, "not attacked": make_report(np.ones(5))})
+    assert ax.get_xscale() == scale
+    for label, distances in ("a", radii), ("a: attacked", attacked):
+        x, y = curve(ax, label)
+        assert y.tolist() == [sum(d > radius for d in distances) / 4 for radius in x]
+        assert (y[0], x[-1]) == (0.75, 5)
+    with pytest.raises(ValueError, match="tight=True"):
+        figures.plot_attack_distances(ax, {"a": make_report([1])})

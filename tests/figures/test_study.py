@@ -44,8 +44,7 @@ def test_figures_and_verdicts_come_from_evaluations_alone(study, make_run, tmp_p
         "full/cifar10/true": {"lipschitz": 4},
         "full/cifar10/random": {"lipschitz": 12, "label_noise": 1.0},
     }.items():
-        for metrics in make_run(tmp_path / name, **fields).path.glob("metrics.*"):
-            metrics.unlink()
+        make_run(tmp_path / name, **fields)
 
     def verdicts(preset):
         study.main([f"--workdir={tmp_path}", f"--preset={preset}", "--report"])
@@ -64,8 +63,11 @@ def test_figures_and_verdicts_come_from_evaluations_alone(study, make_run, tmp_p
         "Lipschitz over margin does not": ["2", "failed"],
         "The paper's l2 levels barely move them": ["", "not run"],
     }
-    found = verdicts("cpu")
-    assert {claim: found[claim] for claim in expected} == expected
+    given = verdicts("cpu")
+    assert {claim: given[claim] for claim in expected} == expected
+    (tmp_path / "cpu" / "claims.md").write_text("with my notes")
+    with pytest.raises(SystemExit, match=r"claims\.md is in the way"):
+        study.main([f"--workdir={tmp_path}"])
     assert sorted(p.name[0] for p in tmp_path.glob("cpu/figures/*.png")) == list("12345678")
 
 

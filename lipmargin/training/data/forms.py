@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lipmargin.classification import read_labels, to_numpy
+
 CHANNELS_KEY = "channels"  # Holds "first" or "last", where the shape of the images does not tell.
 
 _WORDS = {"x": ("x", "images", "data", "inputs", "features"), "y": ("y", "labels", "targets")}
@@ -77,7 +79,7 @@ def find_keys(names: Iterable[str]) -> dict[str, str]:
 
 
 def _split(data: Mapping[str, ArrayLike], x_name: str, y_name: str) -> Split:
-    x, y = np.asarray(data[x_name]), np.asarray(data[y_name])
+    x, y = to_numpy(data[x_name]), to_numpy(data[y_name])
     for name, array in (x_name, x), (y_name, y):
         if array.ndim == 0 or array.size == 0:
             raise ValueError(f"{name} holds no examples: its shape is {array.shape}")
@@ -86,7 +88,7 @@ def _split(data: Mapping[str, ArrayLike], x_name: str, y_name: str) -> Split:
             f"the lengths differ: {x_name} has shape {x.shape} and {y_name} has shape {y.shape};"
             " the first axis of each must count the examples"
         )
-    return Split(_inputs(x, x_name, str(data.get(CHANNELS_KEY))), _labels(y, y_name))
+    return Split(_inputs(x, x_name, str(data.get(CHANNELS_KEY))), read_labels(y, name=y_name))
 
 
 def _inputs(x: np.ndarray, name: str, channels: str) -> np.ndarray:
@@ -115,36 +117,13 @@ def _looks_channels_last(height: int, width: int, channels: int) -> bool:
 
 
 def _check_finite(array: np.ndarray, name: str) -> None:
-    if array.dtype.kind in "biuUSO" or np.isfinite([array.min(), array.max()]).all():
+    if array.dtype.kind in "biu" or np.isfinite([array.min(), array.max()]).all():
         return
     bad = np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))
     raise ValueError(
         f"{name} has NaN or infinity in {len(bad)} of its examples, first at index {bad[0]};"
         " drop those examples or fill in the values"
     )
-
-
-def _labels(y: np.ndarray, name: str) -> np.ndarray:
-    """A vector of whole numbers, or of class names."""
-    if y.dtype == object and all(isinstance(label, str) for label in y.flat):
-        y = y.astype(str)
-    if y.dtype.kind not in "biufUS":
-        raise ValueError(f"{name} must hold whole numbers or class names, not {y.dtype}")
-    _check_finite(y, name)
-    if y.size != len(y):
-        return _from_one_hot(y, name)
-    y = y.reshape(-1)
-    if y.dtype.kind == "f" and (fractions := y[y != np.round(y)]).size:
-        raise ValueError(f"{name} holds {fractions[0]:g}, but class labels are whole numbers")
-    return y.astype(str if y.dtype.kind in "US" else np.int64)
-
-
-def _from_one_hot(y: np.ndarray, name: str) -> np.ndarray:
-    if y.ndim != 2 or not (np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()):
-        raise ValueError(
-            f"{name} has shape {y.shape} but is not one-hot; each example needs exactly one class"
-        )
-    return y.argmax(axis=1)
 
 
 def _classes(y: np.ndarray, name: str) -> np.ndarray:
