@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
 from matplotlib.transforms import ScaledTranslation
 
 from lipmargin.figures import lines
 
 _CHARACTERS = 42  # To a line, so that a label is no wider than a panel.
-_CHARACTER_INCHES, _HANDLE_INCHES, _LINE_INCHES = 0.065, 0.65, 0.18
+_FONT_POINTS = 8
+_HANDLE_INCHES, _LINE_INCHES = 0.6, 0.18
 _AXIS_INCHES = 0.42  # What the x axis's ticks and name take beneath a panel.
 
 
@@ -80,14 +83,21 @@ def _add_beneath_panel(
 def _layout(entries: Mapping[str, Line2D], width: float) -> tuple[int, float]:
     """How many columns fit into `width`, and the legend's height with them, both in inches."""
     wrapped = [textwrap.wrap(label, _CHARACTERS) or [""] for label in entries]
-    widths = [_HANDLE_INCHES + _CHARACTER_INCHES * max(map(len, label)) for label in wrapped]
+    widths = [_HANDLE_INCHES + max(map(_inches, label)) for label in wrapped]
     columns = max(1, int(np.searchsorted(np.cumsum(sorted(widths, reverse=True)), width)))
     return columns, _LINE_INCHES * math.ceil(sum(map(len, wrapped)) / columns)
+
+
+def _inches(text: str) -> float:
+    font = FontProperties(size=_FONT_POINTS)
+    return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
 
 
 def _add(owner: Axes | Figure, entries: Mapping[str, Line2D], **options: Any) -> None:
     # Labels are set afterwards, or matplotlib would hide `_name` and typeset `$name$`.
     blanks = [" "] * len(entries)
-    legend = owner.legend(list(entries.values()), blanks, frameon=False, fontsize=8, **options)
+    legend = owner.legend(
+        list(entries.values()), blanks, frameon=False, fontsize=_FONT_POINTS, **options
+    )
     for text, label in zip(legend.get_texts(), entries, strict=True):
         text.set(text=textwrap.fill(label, _CHARACTERS), parse_math=False)
