@@ -8,6 +8,7 @@ import gc
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if config_flags and arguments.run not in (_train, _sweep):
         parser.error(f"unrecognized arguments: {' '.join(config_flags)}")
     try:
-        arguments.run(arguments, config_flags)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.run(arguments, config_flags)
     except (ValueError, OSError, FloatingPointError) as error:
         return _fail(" ".join(str(error).split()))
     except ModuleNotFoundError as error:
@@ -44,11 +47,17 @@ def _fail(message: str) -> int:
     return 1
 
 
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """One line, without the source code that Python would add."""
+    print(f"lipmargin: warning: {message}", file=sys.stderr)
+
+
 def _train(arguments: argparse.Namespace, config_flags: list[str]) -> None:
     from lipmargin import training
     from lipmargin.training.config import checked
 
     config = checked(_config(arguments, config_flags)[0])
+    _keep_compiled_code()
     _join_job(arguments)
     if training.train_and_evaluate(config, arguments.workdir):
         print(f"\nThe run and its figure are in {arguments.workdir}")
@@ -67,6 +76,7 @@ def _sweep(arguments: argparse.Namespace, config_flags: list[str]) -> None:
         values = [with_flags(config, [f"--config.{name}={text}"])[name] for text in texts]
         grid.setdefault(name, []).extend(values)
     grid = {name: values for name, values in preset_grid.items() if name not in fixed} | grid
+    _keep_compiled_code()
     training.sweep(config, arguments.workdir, grid, shard=arguments.shard)
     print(f"\nThe runs, summary.csv and the figures are in {arguments.workdir}")
 
@@ -74,6 +84,7 @@ def _sweep(arguments: argparse.Namespace, config_flags: list[str]) -> None:
 def _analyze(arguments: argparse.Namespace, _: list[str]) -> None:
     from lipmargin import training
 
+    _keep_compiled_code()
     report, path = training.analyze_run(
         arguments.workdir,
         epoch=arguments.epoch,
@@ -101,6 +112,12 @@ def _config(
     config, grid = read_config_file(arguments.config)
     apply_flags(config, config_flags)  # In place, for the file's functions may have closed over it.
     return config, grid
+
+
+def _keep_compiled_code() -> None:
+    from lipmargin.training import compilation_cache
+
+    compilation_cache.enable()
 
 
 def _join_job(arguments: argparse.Namespace) -> None:

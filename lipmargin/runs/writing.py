@@ -104,10 +104,12 @@ class RunWriter:
         self._append("metrics.jsonl", b"".join(lines))
         self._append("metrics.f32", rows.tobytes())
 
-    def add_evaluation(self, epoch: int, step: int, report: Report) -> dict[str, Any]:
-        """Saves `report`, then appends its row and returns it."""
+    def add_evaluation(
+        self, epoch: int, step: int, report: Report, **measures: float
+    ) -> dict[str, Any]:
+        """Saves `report`, then appends its row, with any further `measures`, and returns that."""
         report.save(folder_format.report_path(self.path, epoch))
-        row = {"epoch": epoch, "step": step, **report.row()}
+        row = {"epoch": epoch, "step": step, **report.row(), **measures}
         strict = {name: value if math.isfinite(value) else None for name, value in row.items()}
         self._append("eval.jsonl", json.dumps(strict).encode() + b"\n")
         return row

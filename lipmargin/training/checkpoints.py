@@ -64,10 +64,10 @@ def keep_weights(run: Path, epoch: int, variables: Variables) -> None:
     _write(run / "weights" / f"epoch_{epoch:05d}", {"variables": variables})
 
 
-def drop_weights_after(run: Path, epoch: int) -> None:
-    """Removes the weights of later epochs, which a resumed run will train again."""
+def drop_weights_from(run: Path, epoch: int) -> None:
+    """Removes the weights of `epoch` and later ones, which a resumed run will train again."""
     for number, path in saved(run, "weights").items():
-        if number > epoch:
+        if number >= epoch:
             orbax_files.remove(path)
     _remove_partial(run, "weights")
 

@@ -119,7 +119,9 @@ def _check_room_to_start(path: Path, plan: Plan) -> None:
     taken = [*_reports(path).values()]
     for kind in ("checkpoints", "weights"):
         taken += checkpoints.numbered(path, kind).values()
-    if not runs.is_run(path):
+    if runs.is_run(path):  # It may have kept its initial weights.
+        taken = [file for file in taken if not checkpoints.is_ours(file)]
+    else:
         taken += [path / log for log in runs.LOGS if _holds_something(path / log)]
         if not _is_a_start_cut_short(path, plan):
             taken += filter(Path.exists, (path / "config.json", path / "corrupted.npy"))

@@ -7,7 +7,7 @@ import numpy as np
 
 import lipmargin
 from lipmargin import runs
-from lipmargin.training import checkpoints
+from lipmargin.training import checkpoints, weights
 from lipmargin.training.callbacks import Messenger
 from lipmargin.training.display import Progress, TensorBoard
 from lipmargin.training.jobs import Plan
@@ -40,9 +40,15 @@ class Recorder:
         self.state = self._rewind(loop)
         self._saved_step = int(self.state.step) if self.state else 0
         self._sampled_at = -math.inf
-        checkpoints.drop_weights_after(
-            writer.path, self._saved_step // plan.batching.steps_per_epoch
-        )
+        self._start: weights.Variables | None = None
+        if self.state:
+            epoch = self._saved_step // plan.batching.steps_per_epoch
+            checkpoints.drop_weights_from(writer.path, epoch + 1)
+            start = checkpoints.saved(writer.path, "weights").get(0)  # Format 1 has none.
+            like = loop.shapes.variables
+            self._start = checkpoints.read_variables(start, like) if start else self.state.reference
+        else:
+            checkpoints.drop_weights_from(writer.path, 0)
         writer.set_status("unfinished")
         writer.set_columns(self._saved_step, loop.columns)
         writer.set_config(plan.settings)
@@ -61,6 +67,12 @@ class Recorder:
         if writer.info.get("saved", {}).get("version") != lipmargin.__version__:
             state = state._replace(monitor=None)
         return state
+
+    def begin(self, state: State) -> None:
+        """Keeps the initial weights, if this state of host arrays is the run's first."""
+        if state.step == 0:
+            self._start = state.variables
+            checkpoints.keep_weights(self.writer.path, 0, state.variables)
 
     def add_steps(self, first_step: int, rows: np.ndarray) -> None:
         """Logs the rows of consecutive steps, an array of shape (steps, columns)."""
@@ -84,7 +96,9 @@ class Recorder:
         if is_first_fit or epoch == config.epochs or config.keep_weights == "all":
             checkpoints.keep_weights(self.writer.path, epoch, state.variables)
         self.fitted = self.fitted or is_first_fit
-        row = self.writer.add_evaluation(epoch, step, report)
+        start = self._start["params"] if self._start else None
+        baselines = weights.baseline_measures(state.variables["params"], start)
+        row = self.writer.add_evaluation(epoch, step, report, **baselines)
         self._board.add("eval", step, row)
         errors = f"error {row['train_error']:.1%} train, {row['test_error']:.1%} test"
         self._progress.note = f"epoch {epoch}: {errors}"

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 import lipmargin
 from lipmargin import files
 from lipmargin.runs import folder_format
-from lipmargin.training import checkpoints, folder, jobs, settings
+from lipmargin.training import checkpoints, devices, folder, jobs, settings
 from lipmargin.training import data as datasets
 from lipmargin.training.classifier import Classifier, Model, classifier_for
 from lipmargin.training.config import CODE_FIELDS, ConfigLike, copied, set_field
@@ -28,8 +28,8 @@ def load_model(
         workdir: the run's folder.
         model: the module, or the function for it, if the run trained one of your own. A run's
             folder holds no code.
-        epoch: an epoch whose weights were kept: the first fit and the last, or every evaluation's
-            with `keep_weights="all"`. By default, the latest weights.
+        epoch: an epoch whose weights were kept: 0, the first fit and the last, or every
+            evaluation's with `keep_weights="all"`. By default, the latest weights.
 
     Returns:
         `(apply_fn, variables)`. `apply_fn(variables, x)` gives the logits of preprocessed inputs,
@@ -94,7 +94,7 @@ def analyze_run(
     classifier = stored.classifier(run_config)
     variables = checkpoints.read_variables(path, classifier.shapes)
     reference = stored.reference(classifier) if run_config.reference == "init" else None
-    with jax.set_mesh(None):
+    with devices.without_callers_mesh():
         report = evaluate(classifier, stored.data(run_config, data), variables, reference)
     target.parent.mkdir(exist_ok=True)
     with files.writing(target) as temporary:
@@ -153,7 +153,9 @@ class _StoredRun:
         return classifier_for(config, tuple(self.info["input_shape"]), self.info["num_classes"])
 
     def reference(self, classifier: Classifier) -> Variables:
-        """The run's initial variables."""
+        """The run's initial variables. Format 1 kept them in its checkpoints alone."""
+        if start := checkpoints.saved(self.path, "weights").get(0):
+            return checkpoints.read_variables(start, classifier.shapes)
         checkpoint = checkpoints.latest(self.path)
         if checkpoint is None:
             raise FileNotFoundError(f"{self.path} has no checkpoint, which holds its reference")

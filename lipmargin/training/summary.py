@@ -21,6 +21,8 @@ _MEASURES = (
     "rounding_bound",
     "test_bound",
     "log_lipschitz_lower",
+    "weight_norm",
+    "distance_from_start",
 )
 _CERTIFIED = ("certified_", "test_certified_")  # How the names of radii and accuracies start.
 _PRINTED = ("train_error", "test_error", "log_lipschitz", "normalized_margin")

@@ -75,7 +75,7 @@ def sweep(
         raise ValueError(f"{path} holds a single run; give the sweep a folder of its own")
     points = grids.points(config, own_parts(model, data, optimizer, callback), path, grid)
     _check_outputs_are_writable(path, list(grid))
-    with jax.set_mesh(None):  # The trainer has a mesh of its own, whichever the caller has set.
+    with devices.without_callers_mesh():
         points, steps = _checked(points, path, builder)
     own_points = points[index::shards]
     if missing := [point for point in own_points if _ended(point) is None]:

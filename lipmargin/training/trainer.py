@@ -72,7 +72,7 @@ def train_and_evaluate(
     """
     config = checked(config, **own_parts(model, data, optimizer, callback))
     path, builder = files.local_path(workdir, "workdir"), JobBuilder(data, params, frozen)
-    with jax.set_mesh(None):  # The trainer has a mesh of its own, whichever the caller has set.
+    with devices.without_callers_mesh():
         devices.connect()
         with devices.together():
             plan = builder.plan(config)
@@ -195,6 +195,7 @@ class Trainer:
             pool.submit(loop.compile)
             pool.submit(job.step.classifier.compile_norms)
             state = jax.device_get(self._first_state(saved))
+            self._record(Recorder.begin, state)
         loop.start(devices.from_writer(state))
         return True
 

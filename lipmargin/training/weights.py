@@ -1,6 +1,7 @@
 """Which of a model's weights move, which decay, and where they start."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import flax.linen as nn
@@ -52,6 +53,19 @@ def squared_kernels(params: optax.Params) -> jax.Array:
     pairs = zip(jax.tree.leaves(params), jax.tree.leaves(kernel_mask(params)), strict=True)
     squares = (jnp.square(leaf.astype(jnp.float32)).sum() for leaf, decays in pairs if decays)
     return sum(squares, start=jnp.zeros(()))
+
+
+def baseline_measures(params: optax.Params, start: optax.Params | None) -> dict[str, float]:
+    """The l2 norm of all `params`, and their distance from the `start` if that is known."""
+
+    def norm(arrays: Iterable[np.ndarray]) -> float:
+        return math.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays))
+
+    measures = {"weight_norm": norm(jax.tree.leaves(params))}
+    if start is not None:
+        moves = map(np.subtract, jax.tree.leaves(params), jax.tree.leaves(start))
+        measures["distance_from_start"] = norm(moves)
+    return measures
 
 
 def frozen_paths(shapes: Variables, is_frozen: Callable[[str], bool] | None) -> Frozen:

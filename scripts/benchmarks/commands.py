@@ -1,10 +1,12 @@
 """Whole commands, start-up and compilation included: short, long and wide runs, and sweeps."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -38,7 +40,9 @@ def _short(folder: Path) -> Rows:
         "`train`, refusing a mistyped field",
         duration(_seconds(*train, "--config.l3=1", status=1)),
     )
-    yield "`train`, the default run", duration(_seconds(*train))
+    yield "`train`, the default run, with nothing compiled yet", duration(_seconds(*train))
+    second = _seconds("train", f"--workdir={folder / 'second'}")
+    yield "`train`, the default run, from the second time on", duration(second)
     yield "`train` again, with nothing left to do", duration(_seconds(*train))
     yield "`plot` of that run", duration(_seconds("plot", folder / "digits", "--out", folder))
 
@@ -109,6 +113,9 @@ def _sweeps(folder: Path) -> Rows:
 
 
 def run() -> Rows:
-    with tempfile.TemporaryDirectory() as scratch:
+    """Each row starts from the compilation cache that the rows before it have left."""
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ):
+        os.environ["XDG_CACHE_HOME"] = scratch
+        os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
         for rows in _short, _long, _wide, _sweeps:
             yield from rows(Path(scratch))

@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 
@@ -28,6 +29,13 @@ def _no_figures(request, monkeypatch):
     if "drawing" not in request.fixturenames:
         monkeypatch.setattr(figures, "save_run_figure", lambda *_: None)
         monkeypatch.setattr(figures, "save_sweep_figures", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def _no_cache_at_home(monkeypatch):
+    """Commands that run in this process leave its compilation cache as it is."""
+    monkeypatch.setattr("lipmargin.cli._keep_compiled_code", lambda: None)
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import pytest
 from training.trainer.support import ROOT, flags
 
 from lipmargin.cli import main
-from lipmargin.training import default_config, load_config, load_run
+from lipmargin.training import compilation_cache, default_config, load_config, load_run
 from lipmargin.training.config import checked, with_flags
 from lipmargin.training.settings import describe
 
@@ -40,6 +41,30 @@ def test_a_mistyped_field_is_refused_before_jax_loads():
     command = [sys.executable, "-c", code, "train", "--workdir=unused", "--config.l3=1"]
     status, *loaded = subprocess.check_output(command, text=True).split()
     assert status == "1" and "jax" not in loaded
+
+
+def test_compiled_code_is_kept_in_a_private_folder_unless_the_user_has_chosen(
+    tmp_path, monkeypatch
+):
+    def settings(**chosen):
+        values = {"jax_compilation_cache_dir": None, "jax_enable_compilation_cache": True} | chosen
+        changes = {}
+        config = SimpleNamespace(values=values, update=changes.__setitem__)
+        monkeypatch.setattr(compilation_cache, "jax", SimpleNamespace(config=config))
+        compilation_cache.enable()
+        return changes
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_MAX_SIZE", raising=False)
+    folder, changes = tmp_path / "lipmargin" / "compiled", settings()
+    assert set(changes) <= set(jax.config.values)
+    assert changes["jax_compilation_cache_dir"] == str(folder)
+    assert changes["jax_compilation_cache_max_size"] > 0
+    assert folder.stat().st_mode & 0o777 == 0o700
+    assert not settings(jax_compilation_cache_dir="mine")
+    assert not settings(jax_enable_compilation_cache=False)
+    folder.chmod(0o777)
+    assert not settings()
 
 
 def test_train_then_plot(tmp_path, capsys, drawing):

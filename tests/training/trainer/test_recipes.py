@@ -167,10 +167,14 @@ def test_kept_weights_are_those_that_were_evaluated(tmp_path, capsys, keep):
         margins = lipmargin.margins(apply_fn(variables, data.x_train), data.y_train)
         np.testing.assert_allclose(run.report(epoch).margins, margins, **CLOSE)
     if keep == "fit_and_last":
-        with pytest.raises(FileNotFoundError, match=f"kept epochs are: {fit}, 25"):
+        with pytest.raises(FileNotFoundError, match=f"kept epochs are: 0, {fit}, 25"):
             load_model(tmp_path, epoch=24)
     capsys.readouterr()
     assert main(["analyze", str(tmp_path), f"--epoch={fit}"]) == 0
     report = lipmargin.Report.load(tmp_path / "analyses" / f"epoch_{fit:05d}.npz")
     assert str(report) in capsys.readouterr().out
+    start, end = (jax.tree.leaves(load_model(tmp_path, epoch=epoch)[1]) for epoch in (0, 25))
+    start, end = (np.concatenate([leaf.ravel() for leaf in leaves]) for leaves in (start, end))
+    assert run.evaluation()["weight_norm"] == pytest.approx(np.linalg.norm(end))
+    assert run.evaluation()["distance_from_start"] == pytest.approx(np.linalg.norm(end - start))
     assert report.row() == pytest.approx(run.report(fit).row(), nan_ok=True)

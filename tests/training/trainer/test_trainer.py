@@ -164,6 +164,16 @@ def test_a_model_that_cannot_work_is_refused_before_the_folder_is_made(tmp_path,
     assert not (tmp_path / "run").exists()
 
 
+def test_a_run_compiles_its_step_once(tmp_path, caplog):
+    """It is compiled ahead, on another thread, and that must be the one that gets used."""
+    jax.config.update("jax_log_compiles", True)
+    try:
+        train_and_evaluate(SMALL | {"epochs": 1, "batch_size": 29}, tmp_path)
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    assert caplog.text.count("Compiling jit(_advance_by)") == 1
+
+
 def test_divergence_stops_the_run_and_keeps_its_rows(tmp_path):
     wild = SMALL | {"learning_rate": 1e12, "epochs": 50}
     with pytest.raises(Diverged, match=r"step \d+.*lower learning_rate") as first:
