@@ -57,7 +57,7 @@ def _train(arguments: argparse.Namespace, config_flags: list[str]) -> None:
     from lipmargin.training.config import checked
 
     config = checked(_config(arguments, config_flags)[0])
-    _keep_compiled_code()
+    _prepare_process()
     _join_job(arguments)
     if training.train_and_evaluate(config, arguments.workdir):
         print(f"\nThe run and its figure are in {arguments.workdir}")
@@ -76,7 +76,7 @@ def _sweep(arguments: argparse.Namespace, config_flags: list[str]) -> None:
         values = [with_flags(config, [f"--config.{name}={text}"])[name] for text in texts]
         grid.setdefault(name, []).extend(values)
     grid = {name: values for name, values in preset_grid.items() if name not in fixed} | grid
-    _keep_compiled_code()
+    _prepare_process()
     training.sweep(config, arguments.workdir, grid, shard=arguments.shard)
     print(f"\nThe runs, summary.csv and the figures are in {arguments.workdir}")
 
@@ -84,7 +84,7 @@ def _sweep(arguments: argparse.Namespace, config_flags: list[str]) -> None:
 def _analyze(arguments: argparse.Namespace, _: list[str]) -> None:
     from lipmargin import training
 
-    _keep_compiled_code()
+    _prepare_process()
     report, path = training.analyze_run(
         arguments.workdir,
         epoch=arguments.epoch,
@@ -114,9 +114,15 @@ def _config(
     return config, grid
 
 
-def _keep_compiled_code() -> None:
-    from lipmargin.training import compilation_cache
-
+def _prepare_process() -> None:
+    """Loads the trainer, and tunes what only a command may: it has its process to itself."""
+    # Imports make many objects and no garbage. Searching them for some takes a tenth of a run.
+    gc.disable()
+    try:
+        from lipmargin.training import compilation_cache, trainer  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
     compilation_cache.enable()
 
 

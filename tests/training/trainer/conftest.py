@@ -34,7 +34,7 @@ def _no_figures(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_cache_at_home(monkeypatch):
     """Commands that run in this process leave its compilation cache as it is."""
-    monkeypatch.setattr("lipmargin.cli._keep_compiled_code", lambda: None)
+    monkeypatch.setattr("lipmargin.cli._prepare_process", lambda: None)
     monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
 
 
