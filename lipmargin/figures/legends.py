@@ -1,6 +1,5 @@
 """Legends: inside a user's own axes, and beneath the panels of a whole figure."""
 
-import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -85,7 +84,8 @@ def _layout(entries: Mapping[str, Line2D], width: float) -> tuple[int, float]:
     wrapped = [textwrap.wrap(label, _CHARACTERS) or [""] for label in entries]
     widths = [_HANDLE_INCHES + max(map(_inches, label)) for label in wrapped]
     columns = max(1, int(np.searchsorted(np.cumsum(sorted(widths, reverse=True)), width)))
-    return columns, _LINE_INCHES * math.ceil(sum(map(len, wrapped)) / columns)
+    by_column = np.array_split([len(label) for label in wrapped], columns)
+    return columns, _LINE_INCHES * max(column.sum() for column in by_column)
 
 
 def _inches(text: str) -> float:

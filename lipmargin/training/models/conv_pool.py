@@ -9,6 +9,7 @@ The batch is never the axis looped over, and leads any axes that it is merged wi
 sharded batch stays sharded.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from jax import Array, lax
 
 from lipmargin.numerics.backend import by_platform
 
+# What the backward pass needs: the images, the kernel, the bias and each window's winning corner.
 Residuals = tuple[Array, Array, Array | None, Array]
-Gradients = tuple[Array, Array, Array | None]
+Gradients = tuple[Array, Array, Array | None]  # Of the images, the kernel and the bias.
 
 _CORNERS = np.arange(4, dtype=np.int8)
 _INACTIVE = 4  # In place of a winning corner, where the ReLU passes no gradient.
@@ -34,7 +36,16 @@ def _conv(x: Array, kernel: Array) -> Array:
 
 
 def conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
-    """The definition, for NHWC images and an HWIO kernel. An odd last row or column is dropped."""
+    """The block's definition, which the faster forms below agree with.
+
+    Args:
+        x: images, (n, height, width, channels).
+        kernel: (size, size, channels, features).
+        bias: (features,), or None.
+
+    Returns:
+        (n, height // 2, width // 2, features). An odd last row or column is dropped.
+    """
     y = _biased(_conv(x, kernel), bias)
     n, h, w, c = y.shape
     windows = y[:, : h - h % 2, : w - w % 2].reshape(n, h // 2, 2, w // 2, 2, c)
@@ -42,8 +53,10 @@ def conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
 
 
 def inference_conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
-    """`conv_pool` in plain operations, which the library can read. A CPU runs this pooling up to
-    twice as fast, since it joins the convolution, but its gradient is slow."""
+    """`conv_pool` for inference, in plain operations that the library can read.
+
+    A CPU fuses this pooling with the convolution, which makes it faster, but its gradient is slow.
+    """
     return jax.nn.relu(nn.max_pool(_biased(_conv(x, kernel), bias), (2, 2), (2, 2)))
 
 
@@ -51,7 +64,7 @@ def fast_conv_pool(x: Array, kernel: Array, bias: Array | None) -> Array:
     """`conv_pool` for a square kernel of odd size, for use under reverse-mode differentiation."""
     _, h, w, channels = x.shape
     few_channels = channels < 8
-    # A transform costs more per pixel as images grow.
+    # The fast forms need whole windows, and a Fourier transform costs more a pixel as images grow.
     if h % 2 or w % 2 or not (few_channels or max(h, w) <= 64):
         return conv_pool(x, kernel, bias)
     if x.dtype != jnp.float32:  # The transforms would magnify half precision's rounding.
@@ -152,10 +165,18 @@ _by_patches.defvjp(_patches_forward, _patches_backward)
 
 
 class _Transform(NamedTuple):
-    """Takes (height, width, ...) to the numbers Re(r X), one frequency of height at a time."""
+    """A Fourier transform of (height, width, ...) to the numbers Re(r X), in two stages.
 
-    down: np.ndarray  # (frequency, real or imaginary part, height)
-    across: np.ndarray  # (frequency of width * root, real or imaginary part, width)
+    `split` transforms the height. `expand` then transforms the width of one of the resulting
+    frequencies, so that a loop needs only one in memory. `merge` and `reduce` are their transposes.
+
+    Attributes:
+        down: (frequency, real or imaginary part, height).
+        across: (frequency of width * root, real or imaginary part, width).
+    """
+
+    down: np.ndarray
+    across: np.ndarray
 
     def split(self, x: Array) -> Array:
         return _contract(self.down, x, 1)
@@ -190,7 +211,7 @@ def _transform(rows: np.ndarray, columns: np.ndarray, periods: tuple[int, int]) 
 
 def _transforms(h: int, w: int, size: int) -> tuple[_Transform, _Transform, _Transform]:
     """Those of the input, the kernel and the output, with periods too long to wrap around."""
-    margin = size // 2 + size // 2 % 2
+    margin = 2 * math.ceil(size // 2 / 2)  # The kernel's reach, rounded up to keep periods even.
     periods = (h + margin, w + margin)
     rows, columns, taps = np.arange(h), np.arange(w), size // 2 - np.arange(size)
     return (
@@ -219,8 +240,9 @@ def _frequencies_backward(residuals: Residuals, grad: Array) -> Gradients:
     grads, d_bias = t_y.split(_unpool(grad, winner)), _bias_gradient(grad, winner, bias)
 
     def step(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
-        # Each part of x gives way to its gradient: past 32 MB, scratch memory is paged in anew at
-        # every training step. A part is read one turn early, or XLA would copy them all.
+        # Each frequency of x is overwritten by its gradient to save memory, because scratch memory
+        # beyond 32 MB is paged in anew at every training step. The next frequency is read one turn
+        # early: a read and a write of the same entry in one turn would make XLA copy the array.
         xs, part = carry
         x, kernel, grad = t_x.expand(part), t_kernel.expand(kernels[i]), t_y.expand(grads[i])
         xs = xs.at[i].set(t_x.reduce(jnp.einsum("fno,fco->fnc", grad, kernel)))
