@@ -14,7 +14,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from lipmargin.figures import lines
 
-_CHARACTERS = 42  # To a line, so that a label is no wider than a panel.
+_LABEL_INCHES = 2.6  # Longer labels are wrapped, so that a legend is no wider than a panel.
 _FONT_POINTS = 8
 _HANDLE_INCHES, _LINE_INCHES = 0.6, 0.18
 _AXIS_INCHES = 0.42  # What the x axis's ticks and name take beneath a panel.
@@ -81,11 +81,18 @@ def _add_beneath_panel(
 
 def _layout(entries: Mapping[str, Line2D], width: float) -> tuple[int, float]:
     """How many columns fit into `width`, and the legend's height with them, both in inches."""
-    wrapped = [textwrap.wrap(label, _CHARACTERS) or [""] for label in entries]
+    wrapped = [_wrapped(label) for label in entries]
     widths = [_HANDLE_INCHES + max(map(_inches, label)) for label in wrapped]
     columns = max(1, int(np.searchsorted(np.cumsum(sorted(widths, reverse=True)), width)))
     by_column = np.array_split([len(label) for label in wrapped], columns)
     return columns, _LINE_INCHES * max(column.sum() for column in by_column)
+
+
+def _wrapped(label: str) -> list[str]:
+    text = " ".join(label.splitlines())
+    if (inches := _inches(text)) <= _LABEL_INCHES:
+        return [text]
+    return textwrap.wrap(text, max(1, int(len(text) * _LABEL_INCHES / inches))) or [""]
 
 
 def _inches(text: str) -> float:
@@ -100,4 +107,4 @@ def _add(owner: Axes | Figure, entries: Mapping[str, Line2D], **options: Any) ->
         list(entries.values()), blanks, frameon=False, fontsize=_FONT_POINTS, **options
     )
     for text, label in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=textwrap.fill(label, _CHARACTERS), parse_math=False)
+        text.set(text="\n".join(_wrapped(label)), parse_math=False)
