@@ -10,6 +10,8 @@ Callback = Callable[[str, dict[str, Any]], object]  # (kind, row), kind being "s
 class Messenger:
     """Calls a callback with one row after another, in order. After a failure it calls no more.
 
+    Leaving its `with` block waits until every row is delivered, then raises any failure.
+
     Attributes:
         failure: what the callback raised, if it did.
     """
@@ -24,9 +26,15 @@ class Messenger:
         if self._callback is not None:
             self._thread.submit(self._deliver, self._callback, kind, rows)
 
-    def close(self) -> None:
-        """Waits until every row is delivered, and raises what the callback raised."""
-        self._thread.shutdown()
+    def __enter__(self) -> "Messenger":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is not KeyboardInterrupt:  # A second Ctrl-C does not wait.
+                self._thread.shutdown()
+        finally:
+            self._thread.shutdown(wait=False, cancel_futures=True)
         if self.failure is not None:
             raise self.failure
 

@@ -48,7 +48,7 @@ def latest(run: Path) -> Path | None:
 def save(run: Path, state: State, log_lengths: list[int]) -> None:
     """Saves a state of host arrays, and removes the checkpoint before it."""
     parts = {name: _arrays(part) for name, part in state._asdict().items()}
-    tree = {name: arrays for name, arrays in parts.items() if arrays}
+    tree: dict[str, Any] = {name: arrays for name, arrays in parts.items() if arrays}
     tree |= {"variables": state.variables, "log_lengths": np.array(log_lengths)}
     try:
         _write(run / "checkpoints" / str(state.step), tree)
@@ -81,7 +81,7 @@ def restore(path: Path, like: State) -> tuple[State, list[int]]:
         ValueError: the checkpoint is damaged, or belongs to another model or optimizer.
     """
     tree = orbax_files.read(path)
-    parts = {"variables": _variables(path, tree, like.variables)}
+    parts: dict[str, Any] = {"variables": _variables(path, tree, like.variables)}
     if "rest" in tree:
         tree |= _parts_of_format_1(tree["rest"], like)
     for name in State._fields:

@@ -11,13 +11,13 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from absl import flags
 from ml_collections import ConfigDict, FieldReference, config_flags
 
-ConfigLike = ConfigDict | Mapping[str, Any]
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any]
 
 # A stored run that lacks a field resumes with its default. So a new field's default must do what
 # the trainer did before the field existed.

@@ -22,7 +22,7 @@ from lipmargin.training.config import check_signature
 from lipmargin.training.step import Recipe, Scalars, TrainingStep
 
 # Runs that differ only in their `Scalars` get the same object, and so one compilation.
-_shared_step = functools.lru_cache(64)(TrainingStep)
+_shared_step: Callable[..., TrainingStep] = functools.lru_cache(64)(TrainingStep)
 
 
 class Plan(NamedTuple):
@@ -191,7 +191,13 @@ def _parametrization_for(config: ConfigDict) -> weights.Parametrization | None:
     if isinstance(config.parametrization, str):
         return None
     check_signature(config.parametrization, "parametrization", "config")
-    return config.parametrization(config)
+    parametrization = config.parametrization(config)
+    if not isinstance(parametrization, weights.Parametrization):
+        raise ValueError(
+            "parametrization must return a hashable object with the methods init, training and"
+            f" final; it returns a {type(parametrization).__name__}"
+        )
+    return parametrization
 
 
 def _trace_an_update(classifier: Classifier, recipe: Recipe, n: int) -> None:

@@ -38,7 +38,7 @@ class State(NamedTuple):
     step: jax.Array
     variables: Variables
     optimizer: optax.OptState
-    monitor: Any
+    monitor: lipmargin.MonitorState | None
     reference: Variables | None
     trainable: optax.Params | None
 
@@ -107,9 +107,9 @@ class TrainingStep:
 
     def init_monitor(
         self, scalars: Scalars, variables: Variables, reference: Variables | None
-    ) -> Any:
-        """A monitor state for these weights."""
-        return self._monitor(scalars).init(variables, reference) if self.monitored else ()
+    ) -> lipmargin.MonitorState | None:
+        """A monitor state for these weights, or None for a step that is not monitored."""
+        return self._monitor(scalars).init(variables, reference) if self.monitored else None
 
     def _first_trainable(
         self, scalars: Scalars, variables: Variables
@@ -124,10 +124,9 @@ class TrainingStep:
 
     def _update(self, state: State, source: Source, scalars: Scalars) -> tuple[State, Row]:
         recipe, parametrization = self.recipe, self.recipe.parametrization
+        trainable = state.trainable
         if parametrization is None:
             trainable = weights.moving(state.variables["params"], recipe.frozen)
-        else:
-            trainable = state.trainable
         gradients, (statistics, monitor, row) = jax.grad(self._objective, has_aux=True)(
             trainable, state, source, scalars
         )
@@ -147,7 +146,7 @@ class TrainingStep:
 
     def _objective(
         self, trainable: optax.Params, state: State, source: Source, scalars: Scalars
-    ) -> tuple[jax.Array, tuple[Variables, Any, Row]]:
+    ) -> tuple[jax.Array, tuple[Variables, lipmargin.MonitorState | None, Row]]:
         """What a step minimises; and the new batch statistics, the monitor's state and the row."""
         recipe = self.recipe
         x, y, mask = self._batch(source, state.step)
@@ -206,7 +205,7 @@ class TrainingStep:
         batch = (*source.batch(places), mask)
         return jax.lax.with_sharding_constraint(batch, devices.by_example(self.mesh))
 
-    def _monitor(self, scalars: Scalars) -> Any:
+    def _monitor(self, scalars: Scalars) -> lipmargin.Monitor:
         apply_fn, example = self.classifier.apply_fn, self.classifier.example
         return lipmargin.monitor(apply_fn, example, n=self.batching.n, data_norm=scalars.data_norm)
 

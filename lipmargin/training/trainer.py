@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -27,7 +27,9 @@ from lipmargin.training.loop import Diverged, Loop
 from lipmargin.training.recorder import Recorder
 from lipmargin.training.step import State
 
-Optimizer = optax.GradientTransformation | Callable[[ConfigDict, int], optax.GradientTransformation]
+Optimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[ConfigDict, int], optax.GradientTransformation]
+)
 
 
 def train_and_evaluate(
@@ -155,7 +157,7 @@ class Trainer:
     def run(self) -> None:
         """Trains to the last epoch, or until `stop` holds a signal."""
         with contextlib.ExitStack() as stack:
-            stack.callback(self._messenger.close)
+            stack.enter_context(self._messenger)
             if not self._open(stack):
                 return
             try:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import flax.linen as nn
 import jax
@@ -15,12 +15,16 @@ Variables = dict[str, Any]  # Flax's nested dicts of arrays, by collection.
 Frozen = frozenset[tuple[str, ...]]  # Paths inside a collection, such as ("dense1", "kernel").
 
 
+@runtime_checkable
 class Parametrization(Protocol):
     """Lets the optimizer work on something other than the model's `params`.
 
     It might learn a step for rounding each layer, and train with noise of that size. It must be
     hashable, such as a frozen dataclass. It never sees frozen weights.
     """
+
+    def __hash__(self) -> int:
+        """Runs with equal parametrizations share one compilation."""
 
     def init(self, params: optax.Params) -> optax.Params:
         """What the optimizer starts from: any pytree of arrays."""

@@ -102,7 +102,7 @@ def test_radii_are_in_the_datas_own_units_and_the_fitted_numbers_are_paid_for(tm
     assert sum(report.loose_bits.values()) >= 2 * 5 * 64
 
 
-def test_a_model_without_a_lipschitz_constant_trains_and_sweeps(tmp_path):
+def test_a_model_without_a_lipschitz_constant_trains_and_sweeps(tmp_path, drawing):
     fields = SMALL | {"epochs": 1, "learning_rate": 0.01}
     with pytest.raises(ValueError, match="penalty needs a Lipschitz constant"):
         train_and_evaluate(fields | {"penalty": 0.1}, tmp_path, model=Squares())
