@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import threading
 import zlib
@@ -80,6 +81,7 @@ class JobBuilder:
     """Builds jobs. Runs on the same inputs get one copy of them, on the host and on each device.
 
     Of data sets it keeps the latest alone, so ask for runs on the same data one after another.
+    It tells a user's functions apart by their names, as a sweep does.
 
     Args:
         data: the user's own arrays, which stand in for `config.dataset`.
@@ -100,6 +102,7 @@ class JobBuilder:
         self._data_checksums: dict[str, str] = {}
         self._data_norm = 0.0
         self._placed: dict[Mesh, jax.Array | None] = {}
+        self._recipes: dict[Hashable, Recipe] = {}
 
     def plan(self, config: ConfigDict) -> Plan:
         """The plan for a checked config. It traces the user's functions, and compiles nothing."""
@@ -111,18 +114,7 @@ class JobBuilder:
         _check_size(classifier, total_steps)
         if config.penalty and classifier.obstacle:
             raise ValueError(f"penalty needs a Lipschitz constant. {classifier.obstacle}")
-        recipe = Recipe(
-            optimizers.optimizer_for(watched, total_steps),
-            augment_for(watched, (batching.batch_size, *shape)),
-            _parametrization_for(watched),
-            weights.frozen_paths(classifier.shapes, self._frozen),
-            from_init=config.reference == "init",
-            with_penalty=config.penalty > 0,
-        )
-        if isinstance(config.optimizer, str):
-            watched.read.update(settings.OPTIMIZER_FIELDS)
-        if callable(config.optimizer) or recipe.parametrization:
-            _trace_an_update(classifier, recipe, n)
+        recipe, read = self._recipe(config, classifier, batching)
 
         initial, checksums = None, dict(self._data_checksums)
         if self._params is not None:
@@ -130,8 +122,33 @@ class JobBuilder:
             checksums["params"] = _checksum(*(x.tobytes() for x in jax.tree.leaves(initial)))
         if recipe.frozen:
             checksums["frozen"] = _checksum(repr(sorted(recipe.frozen)).encode())
-        read = frozenset(watched.read)
-        return Plan(config, classifier, recipe, batching, read, initial, checksums)
+        return Plan(config, classifier, recipe, batching, read | watched.read, initial, checksums)
+
+    def _recipe(
+        self, config: ConfigDict, classifier: Classifier, batching: Batching
+    ) -> tuple[Recipe, frozenset[str]]:
+        """The recipe, and the fields that its parts read."""
+        watched = settings.WatchedConfig(config)
+        total_steps = config.epochs * batching.steps_per_epoch
+        recipe = Recipe(
+            optimizers.optimizer_for(watched, total_steps),
+            augment_for(watched, (batching.batch_size, *classifier.example.shape[1:])),
+            _parametrization_for(watched),
+            weights.frozen_paths(classifier.shapes, self._frozen),
+            from_init=config.reference == "init",
+            with_penalty=config.penalty > 0,
+        )
+        functions = config.optimizer, config.augment, config.parametrization
+        if any(map(callable, functions)):
+            _trace_an_update(classifier, recipe, batching.n)
+            # A user's function makes new objects at each call. Runs in which it has read the same
+            # values take the first of them, and so share one compilation.
+            values = json.dumps(settings.values_of(config, watched.read))
+            key = values, classifier, batching, total_steps, recipe.from_init, recipe.with_penalty
+            recipe = self._recipes.setdefault(key, recipe)
+        if isinstance(config.optimizer, str):
+            watched.read.update(settings.OPTIMIZER_FIELDS)
+        return recipe, frozenset(watched.read)
 
     def job(self, config: ConfigDict, mesh: Mesh | None = None, *, monitored: bool = True) -> Job:
         """The job for a checked config, on `mesh` or on all devices."""

@@ -45,6 +45,11 @@ def describe(config: ConfigDict) -> Settings:
     return {name: _as_json(fields[name]) for name in dict.fromkeys([*DEFAULTS, *fields])}
 
 
+def values_of(config: ConfigDict, read: Collection[str]) -> Settings:
+    """The fields that were `read`, with all that is nested in them."""
+    return {k: v for k, v in describe(config).items() if k.partition(".")[0] in read}
+
+
 def recorded(config: ConfigDict, read: Collection[str]) -> Settings:
     """The settings of a run whose model, optimizer and other parts have `read` these fields."""
     described = describe(config)
@@ -53,8 +58,8 @@ def recorded(config: ConfigDict, read: Collection[str]) -> Settings:
 
 def effective(config: ConfigDict, read: Collection[str]) -> Settings:
     """What is `recorded`, without the user's own fields that no function has read."""
-    settings = recorded(config, read)
-    return {k: v for k, v in settings.items() if k in DEFAULTS or k.partition(".")[0] in read}
+    built_in = {name: value for name, value in recorded(config, read).items() if name in DEFAULTS}
+    return built_in | values_of(config, read)
 
 
 def check_unread(config: ConfigDict, read: Collection[str]) -> None:

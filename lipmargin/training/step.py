@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp

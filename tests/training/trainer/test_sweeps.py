@@ -65,6 +65,16 @@ def test_runs_that_differ_in_numbers_share_one_trace_and_one_copy(monkeypatch, t
     assert (len(done), len(traces), len(copies)) == (16, 1, 1)
 
 
+def test_runs_share_a_step_if_your_function_reads_the_same_values():
+    builder, config = jobs.JobBuilder(), checked(SMALL)
+    config.optimizer = lambda config, total_steps: optax.sgd(config.learning_rate)
+    first, same, other = (
+        builder.job(checked(config, **changes)).step
+        for changes in ({}, {"seed": 1, "l2": 0.1}, {"learning_rate": 0.2})
+    )
+    assert first is same and first is not other
+
+
 def test_only_what_is_missing_runs(tmp_path, started):
     def trained(grid, **fields):
         started.clear()
