@@ -6,8 +6,8 @@ In format 2, `run.json` has these keys, and whatever else the trainer adds:
     status      "unfinished", "finished" or "diverged"
     n           the number of training examples
     segments    a list of {"step", "columns"}: the columns of `metrics.f32` from that step on
-    saved       the latest checkpoint's "step" and "log_lengths", and the "version" of lipmargin
-                that wrote it; absent before the first
+    saved       the latest checkpoint's "step", and the "log_lengths" that the logs have at least;
+                absent before the first checkpoint
 
 Format 1 had one list of "columns" for the whole run, and no "saved".
 """

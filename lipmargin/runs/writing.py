@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import lipmargin
 from lipmargin import files
 from lipmargin.runs import folder_format
 from lipmargin.runs.folder_format import FORMAT, LOGS
@@ -87,8 +86,7 @@ class RunWriter:
 
     def set_saved(self, step: int, log_lengths: Sequence[int]) -> None:
         """Records a complete checkpoint. The logs are never again shorter than `log_lengths`."""
-        saved = {"step": step, "log_lengths": list(log_lengths), "version": lipmargin.__version__}
-        self._update_info(saved=saved)
+        self._update_info(saved={"step": step, "log_lengths": list(log_lengths)})
 
     def add_steps(self, first_step: int, rows: np.ndarray) -> None:
         """Appends the rows of consecutive steps, an array of shape (steps, columns)."""

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import lipmargin
 from lipmargin import runs
 from lipmargin.training import orbax_files, weights
 from lipmargin.training.step import State
@@ -75,7 +76,8 @@ def drop_weights_from(run: Path, epoch: int) -> None:
 def restore(path: Path, like: State) -> tuple[State, list[int]]:
     """The saved state, as host arrays in the structure of `like`, and the lengths of the logs.
 
-    Its `monitor` is None if the saved one does not fit. That can be rebuilt from the weights.
+    Its `monitor` is None if the saved one does not fit, or comes from another release. It can be
+    rebuilt from the weights.
 
     Raises:
         ValueError: the checkpoint is damaged, or belongs to another model or optimizer.
@@ -84,6 +86,8 @@ def restore(path: Path, like: State) -> tuple[State, list[int]]:
     parts: dict[str, Any] = {"variables": _variables(path, tree, like.variables)}
     if "rest" in tree:
         tree |= _parts_of_format_1(tree["rest"], like)
+    if not np.array_equal(tree.get("lipmargin_release", []), _release()):
+        parts["monitor"] = None  # Another release may mean something else by the same shapes.
     for name in State._fields:
         if name not in parts:
             parts[name] = _filled(getattr(like, name), tree.get(name, []))
@@ -105,7 +109,12 @@ def read_reference(path: Path, like: Variables) -> Variables:
 
 
 def _write(path: Path, tree: dict[str, Any]) -> None:
-    orbax_files.write(path, tree | {"lipmargin_format": np.array(runs.FORMAT)})
+    stamp = {"lipmargin_format": np.array(runs.FORMAT), "lipmargin_release": _release()}
+    orbax_files.write(path, tree | stamp)
+
+
+def _release() -> np.ndarray:
+    return np.frombuffer(lipmargin.__version__.encode(), np.uint8)
 
 
 def _variables(path: Path, tree: dict[str, Any], like: Variables) -> Variables:

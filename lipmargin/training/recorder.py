@@ -63,9 +63,7 @@ class Recorder:
             return None
         state, log_lengths = checkpoints.restore(checkpoint, loop.shapes)
         writer.rewind(log_lengths)
-        # Another release may mean something else by a monitor state of the same shapes.
-        if writer.info.get("saved", {}).get("version") != lipmargin.__version__:
-            state = state._replace(monitor=None)
+        writer.set_saved(int(state.step), log_lengths)  # Format 1 had not recorded it.
         return state
 
     def begin(self, state: State) -> None:
@@ -106,11 +104,20 @@ class Recorder:
 
     def save(self, state: State) -> None:
         """A checkpoint of `state`, whose rows and evaluation must have been added."""
-        log_lengths = self.writer.mark()
         if state.step > self._saved_step:
+            log_lengths = self.writer.mark()
             checkpoints.save(self.writer.path, state, log_lengths)
             self._saved_step = int(state.step)
-        self.writer.set_saved(self._saved_step, log_lengths)
+            self.writer.set_saved(self._saved_step, log_lengths)
+
+    def finish(self) -> None:
+        """Marks the run as finished, once its last state is saved."""
+        self.writer.set_status("finished")
+
+    def diverge(self, step: int) -> None:
+        """Marks the run as diverged. It is never resumed, so all its rows are there to stay."""
+        saved = {"step": self._saved_step, "log_lengths": self.writer.mark()}
+        self.writer.set_status("diverged", diverged_at=step, saved=saved)
 
     def close(self) -> None:
         """Closes TensorBoard's file."""

@@ -163,7 +163,7 @@ class Trainer:
             try:
                 self._train()
             except Diverged as error:
-                self._set_status("diverged", diverged_at=error.step)
+                self._record(Recorder.diverge, error.step)
                 raise
             except OSError as error:
                 raise OSError(
@@ -232,7 +232,7 @@ class Trainer:
                 self._progress.note = "saved; the same command goes on from here"
                 return
         self._record(Recorder.save, self._settled_state())
-        self._set_status("finished")
+        self._record(Recorder.finish)
 
     def _end_epoch(self) -> None:
         """Evaluates if that is due, and at the first epoch without a training error."""
@@ -254,6 +254,3 @@ class Trainer:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state.variables)):
             raise Diverged(self._loop.step)
         return state
-
-    def _set_status(self, status: str, **info: Any) -> None:
-        self._record(lambda recorder: recorder.writer.set_status(status, **info))
