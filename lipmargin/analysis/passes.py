@@ -12,7 +12,7 @@ from lipmargin import classification
 from lipmargin.bounds.statistics import DataNorms, Margins
 from lipmargin.classification import Examples, LogitShape, PerExample, Stream
 from lipmargin.network.graph import Network
-from lipmargin.network.model import Weights
+from lipmargin.network.weights import Weights
 from lipmargin.numerics import scaling
 
 _LOGIT_ROUNDING = 2.0**-20
@@ -98,7 +98,7 @@ def _predictions(
     network: Network, weights: Weights, leaves: list[jax.Array], labels: jax.Array
 ) -> Any:
     model = network.model
-    logits = model.evaluation(weights, {model.input: leaves[0]})[model.output]
+    logits = model.logits(weights, leaves)
     flat = leaves[0].reshape(len(labels), -1).astype(jnp.float32)
     margins = classification.margins(logits, labels).astype(jnp.float32)
     own_logits = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]

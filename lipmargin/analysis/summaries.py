@@ -11,7 +11,7 @@ from lipmargin.bounds.statistics import DataNorms, Missing
 from lipmargin.classification import LogitShape
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Measurement
-from lipmargin.network.model import Weights
+from lipmargin.network.weights import Weights
 from lipmargin.numerics import log_space, scaling, stacks
 from lipmargin.operators.linear import Linear
 

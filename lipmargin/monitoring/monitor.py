@@ -14,9 +14,10 @@ from lipmargin import classification
 from lipmargin.bounds import theorem
 from lipmargin.monitoring import tracking
 from lipmargin.monitoring.tracking import MonitorState
-from lipmargin.network import model
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
 from lipmargin.network.measurement import Measurement, Totals, assemble
+from lipmargin.network.reading import batch_like
+from lipmargin.network.weights import Skeleton, read_reference, replicated, split
 
 Row = dict[str, jax.Array]
 
@@ -119,7 +120,7 @@ def monitor(
         raise ValueError("Give both n and data_norm, or neither.")
     if not (0 < delta < 1 and steps >= 1 and (gamma is None or gamma > 0)):
         raise ValueError(f"Needs 0 < delta < 1, steps >= 1, gamma > 0: {delta}, {steps}, {gamma}.")
-    example = model.batch_like(example)
+    example = batch_like(example)
     n = None if n is None else n * 1.0  # As an integer, it could overflow int32.
 
     def init(params: Any, reference: Any = None) -> MonitorState:
@@ -128,17 +129,17 @@ def monitor(
             warnings.warn(
                 f"Monitoring layers and raw margins only. {network.obstacle}", stacklevel=2
             )
-        return tracking.initial_state(network, weights, model.read_reference(reference, weights))
+        return tracking.initial_state(network, weights, read_reference(reference, weights))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def step(skeleton: model.Skeleton, arrays: list, state: MonitorState, batch: tuple) -> tuple:
+    def step(skeleton: Skeleton, arrays: list, state: MonitorState, batch: tuple) -> tuple:
         network, weights = read_network(apply_fn, skeleton.fill(arrays), example)
         state, layers, totals = tracking.estimate(network, weights, state, steps)
         found = assemble(network, layers, totals)
         row, (logits, labels, mask) = _weight_row(found), batch
         if logits is not None:
-            margins = model.replicated(classification.margins(logits, labels)).ravel()
-            real = jnp.ones(margins.shape) if mask is None else model.replicated(mask).ravel()
+            margins = replicated(classification.margins(logits, labels)).ravel()
+            real = jnp.ones(margins.shape) if mask is None else replicated(mask).ravel()
             if axis_name is not None:
                 margins, real = (_from_all_devices(x, axis_name) for x in (margins, real))
             row |= _margin_row(margins, real != 0, gamma)
@@ -151,7 +152,7 @@ def monitor(
     ) -> tuple[MonitorState, Row]:
         if (logits is None) != (labels is None):
             raise ValueError("Give both logits and labels, or neither.")
-        arrays, skeleton = model.split(params)
+        arrays, skeleton = split(params)
         return step(skeleton, arrays, state, (logits, labels, mask))
 
     return Monitor(init, update)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from lipmargin.network import measurement
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import LayerNorms, Totals
-from lipmargin.network.model import Weights
+from lipmargin.network.weights import Weights
 from lipmargin.norms import lanczos
 from lipmargin.norms.intervals import Interval
 from lipmargin.operators.diagonal import Diagonal

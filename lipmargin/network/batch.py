@@ -1,112 +1,145 @@
 """Follows the batch axis through a model, to check that it treats each example alone."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from lipmargin.network import axes
-from lipmargin.network.model import Model
-from lipmargin.tracing.program import Op, Value
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-_RESIZING = ("slice", "dynamic_slice", "split", "concatenate", "tile")
+from lipmargin.network.roles import Roles
+from lipmargin.tracing import axes, host
+from lipmargin.tracing.program import Op, Value, operands_of
 
 
-class _Place(NamedTuple):
-    """Index i along `axis` belongs to example `i // inner % batch_size`."""
+class Place(NamedTuple):
+    """Where the examples lie in an array.
 
-    axis: int
-    inner: int
+    Attributes:
+        axis: The batch axis, which may be merged with others.
+        inner: Index i along it belongs to example `i // inner % batch_size`.
+    """
+
+    axis: int = 0
+    inner: int = 1
+
+    def _grouped(self, shape: tuple[int, ...], batch_size: int) -> tuple[int, int, int]:
+        return -1, batch_size, axes.stride(shape, self.axis) * self.inner
+
+    def rows(self, array: jax.Array, batch_size: int) -> jax.Array:
+        """The array with one row for each example."""
+        grouped = array.reshape(self._grouped(array.shape, batch_size))
+        return jnp.swapaxes(grouped, 0, 1).reshape(batch_size, -1)
+
+    def from_rows(self, rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Undoes `rows`, for an array of this shape."""
+        *_, block = self._grouped(shape, len(rows))
+        return jnp.swapaxes(rows.reshape(len(rows), -1, block), 0, 1).reshape(shape)
 
 
 class _MixedError(Exception):
-    pass
+    """An example depends on another, or on its place in the batch."""
 
 
-def _kept(axis: int | None, *, unless: bool = False) -> int:
-    if axis is None or unless:
-        raise _MixedError
-    return axis
-
-
-def _output_axis(op: Op, operand: int, axis: int, with_constants: bool) -> int | None:
-    """Where an operand's batch axis goes, or None for an operation that is not known here."""
-    name, size = op.name, op.inputs[operand].shape[axis]
-    if name in axes.ELEMENTWISE:
-        return axis
-    if name in _RESIZING:
-        return _kept(axis, unless=any(output.shape[axis] != size for output in op.outputs))
-    if name in axes.REDUCING:
-        return _kept(axes.after_removing(op["axes"], axis))
-    if name.startswith("reduce_window"):
-        spans = op["window_dimensions"][axis] > 1 or any(op["padding"][axis])
-        return _kept(axis, unless=spans or op.outputs[0].shape[axis] != size)
-    match name:
-        case "broadcast_in_dim":
-            return op["broadcast_dimensions"][axis]
-        case "transpose":
-            return op["permutation"].index(axis)
-        case "stack":
-            return axis + (axis >= op["axis"])
-        case "unstack":
-            return _kept(axes.after_removing([op["axis"]], axis))
-        case "pad":
-            return _kept(axis, unless=any(op["padding_config"][axis]))
-        case "rev":
-            return _kept(axis, unless=axis in op["dimensions"])
-        case "sort":
-            return _kept(axis, unless=axis == op["dimension"])
-        case "cumsum" | "cumprod" | "cummax" | "cummin":
-            return _kept(axis, unless=axis == op["axis"])
-        case "dot_general":
-            own_weights = with_constants and axis in op["dimension_numbers"][1][operand]
-            return _kept(axes.after_dot(op, operand, axis), unless=own_weights)
-        case "conv_general_dilated" if operand == 0 and with_constants:
-            layout = op["dimension_numbers"]
-            return _kept(layout.out_spec[0], unless=axis != layout.lhs_spec[0])
-        case "gather" if operand == 0 and with_constants:
-            layout = op["dimension_numbers"]
-            dropped = (*layout.collapsed_slice_dims, *layout.operand_batching_dims)
-            cut = op["slice_sizes"][axis] != size
-            return layout.offset_dims[_kept(axes.after_removing(dropped, axis), unless=cut)]
-    return None
-
-
-def _reshaped(op: Op, place: _Place, batch_size: int) -> _Place:
+def _reshaped(op: Op, place: Place, batch_size: int) -> Place:
     before, after = op.inputs[0].shape, op.outputs[0].shape
-    order = (op.name == "reshape" and op["dimensions"]) or range(len(before))
-    step = axes.stride(tuple(before[a] for a in order), order.index(place.axis)) * place.inner
+    step = axes.stride(before, place.axis) * place.inner
     for axis, size in enumerate(after):
         inner, rest = divmod(step, axes.stride(after, axis))
         if inner and not rest and size % (inner * batch_size) == 0:
-            return _Place(axis, inner)
+            return Place(axis, inner)
     raise _MixedError
 
 
-def _moved(model: Model, op: Op, operand: int, place: _Place) -> _Place | None:
-    if op.name in ("reshape", "squeeze"):
-        return _reshaped(op, place, model.batch_size)
-    constants = [value for value in op.inputs if value not in model.data]
-    aligned = op.name in axes.ELEMENTWISE or op.name in ("concatenate", "stack")
-    if aligned and any(place.axis in model.varying_axes(value) for value in constants):
+def _moved(roles: Roles, op: Op, operand: int, place: Place) -> Place:
+    """Where an operand's examples are in the output."""
+    if op.record.only_reshapes:
+        return _reshaped(op, place, roles.batch_size)
+    assert op.record.axes is not None
+    axis, size = op.record.axes(op, operand, place.axis), op.inputs[operand].shape[place.axis]
+    if axis is None or any(output.shape[axis] != size for output in op.outputs):
         raise _MixedError
-    moved = _output_axis(op, operand, place.axis, bool(constants))
-    return None if moved is None else _Place(moved, place.inner)
+    return Place(axis, place.inner)
 
 
-def _output_place(model: Model, op: Op, places: dict[Value, _Place]) -> _Place | None:
-    operands = [(i, places[value]) for i, value in enumerate(op.inputs) if value in places]
-    distinct = {_moved(model, op, *operand) for operand in operands} - {None}
-    if len(distinct) > 1 or (op.outputs[0] == model.output and distinct - {(0, 1)}):
+def _differs_by_example(roles: Roles, op: Op, place: Place) -> bool:
+    """Whether a constant operand varies along the axis that meets the examples."""
+    assert op.record.axes is not None
+    return any(
+        op.record.axes(op, operand, axis) == place.axis
+        for operand, value in enumerate(op.inputs)
+        if value not in roles.data
+        for axis in roles.varying_axes(value)
+    )
+
+
+def _own_example_lookup(roles: Roles, op: Op, places: Mapping[Value, Place]) -> Place | None:
+    """The place after `x[arange(n), ...]`, where each example is looked up by its own number."""
+    if op.name != "gather" or (place := places.get(op.inputs[0])) is None or place.inner != 1:
+        return None
+    layout, columns = op["dimension_numbers"], (op.inputs[1],)
+    if place.axis not in layout.start_index_map or place.axis not in layout.collapsed_slice_dims:
+        return None
+    join = roles.program.producer.get(op.inputs[1])
+    if join and join.name == "concatenate" and join["dimension"] == len(columns[0].shape) - 1:
+        columns = join.inputs
+    if len(columns) != len(layout.start_index_map):
+        return None
+    numbers = columns[layout.start_index_map.index(place.axis)]
+    ops = roles.program.leading_to([numbers])
+    is_plain = all(step.record.numpy for step in ops) and all(
+        value.fill is not None for value in operands_of(ops)
+    )
+    varying = roles.varying_axes(numbers)
+    if not (ops and is_plain and len(varying) == 1):
+        return None
+    (axis,) = varying
+    line = np.moveaxis(host.run(ops, {})[numbers], axis, -1)
+    if line.shape[-1] != roles.batch_size or np.any(line != np.arange(roles.batch_size)):
+        return None
+    for column in filter(roles.data.__contains__, columns):
+        if places.get(column) != Place(axis):
+            return None
+    target = axes.of_gather(op, 1, axis)
+    return None if target is None else Place(target)
+
+
+def _output_place(roles: Roles, op: Op, places: Mapping[Value, Place]) -> Place | None:
+    """None where it cannot be told."""
+    if place := _own_example_lookup(roles, op, places):
+        return place
+    operands = {i: places.get(x) for i, x in enumerate(op.inputs) if x in roles.data}
+    if op.record.axes is None or None in operands.values():
+        return None
+    distinct = {_moved(roles, op, i, place) for i, place in operands.items() if place}
+    if len(distinct) > 1:
         raise _MixedError
-    return next(iter(distinct), None)
+    if _differs_by_example(roles, op, place := distinct.pop()):
+        if jnp.issubdtype(op.outputs[0].dtype, jnp.integer):
+            return None  # It may be on its way to an `_own_example_lookup`.
+        raise _MixedError
+    return place
 
 
-def values_with_separate_examples(model: Model) -> set[Value]:
-    """The values known to keep examples apart. Raises where one is seen to depend on another, or
-    on its place in the batch."""
-    places = {model.input: _Place(0, 1)}
-    declared = {part.output: part.inputs for part in model.program.declared}
-    for op in model.program.ops:
+def follow(roles: Roles, known: Mapping[Value, Place]) -> dict[Value, Place]:
+    """The place of the examples in each value that is sure to keep them apart.
+
+    Args:
+        roles: Those of the program.
+        known: Places that need not be found again.
+
+    Raises:
+        ValueError: If an example is seen to depend on another, or on its place in the batch.
+    """
+    places = dict.fromkeys(roles.inputs, Place()) | dict(known)
+    declared = {call.output: call.arguments for call in roles.program.declared}
+    for op in roles.program.ops:
+        if op.outputs[0] not in roles.data or op.outputs[0] in places:
+            continue
         try:
-            place = _output_place(model, op, places)
+            place = _output_place(roles, op, places)
+            if roles.output in op.outputs and place not in (None, Place()):
+                raise _MixedError
         except _MixedError:
             raise ValueError(
                 f"The model mixes the examples of a batch, or treats them unequally: {op.where}. "
@@ -119,4 +152,4 @@ def values_with_separate_examples(model: Model) -> set[Value]:
                 leading = slice(places[x].axis + 1)
                 if x.shape[leading] == output.shape[leading]:  # Taken on trust, like its constant.
                     places.setdefault(output, places[x])
-    return set(places)
+    return places

@@ -1,10 +1,10 @@
 """Carries gains through a network's graph, in logarithms.
 
-One pass follows many sources at once: the input, all constants together, and each step's output.
-Differentiating the total gain would be cheaper, but understates gains through a concatenation.
+One pass follows many moves at once: that of the input, of all constants together, and of each
+step's output. Differentiating the total gain would be cheaper, but would understate the gains
+through a concatenation.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -12,129 +12,177 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lipmargin.network import sizes, steps
 from lipmargin.network.graph import Network
-from lipmargin.network.model import Weights
+from lipmargin.network.nodes import MOST_UNROLLED, Nodes, rounded_up, static_log
+from lipmargin.network.weights import Weights
 from lipmargin.numerics import scaling
 from lipmargin.numerics.log_space import LOG_ZERO, log
+from lipmargin.tracing.program import Op, Value
+from lipmargin.tracing.replay import Evaluation
 
-MAX_NODES = 8192
-_MOST_UNROLLED = 12
-_ROUND_UP = 1.2e-7
+_CONSTANTS, _SOURCES = -1, -2
+"""The last two columns of the table of gains."""
+_LARGEST_LOG_CONSTANT = 1e4
+"""Stands for the size of a mask of minus infinity, which would turn sums into NaN."""
 
 
 class Gains(NamedTuple):
-    """Natural logarithms, with `LOG_ZERO` for zero."""
+    """The gains of a network, as natural logarithms with `LOG_ZERO` for zero.
+
+    A gain through a step without a rule is infinite.
+
+    Attributes:
+        total: The Lipschitz constant.
+        before: For each trained layer, the gain from the network's input to its own. Tokens count
+            as one-hot vectors here.
+        offset: For each, the most that constants add to the norm of its input, for one example.
+        after: For each, the gain from its output to the logits.
+        biases: For each trained bias, its norm times the gain from it to the logits.
+        after_biases: For each, that gain alone.
+        largest_constant: The largest norm of a bias, or of an activation at zero.
+        fixed: On a chain, the product of all gains but those of the trained layers.
+        products: `(products, 2)`, the gains of each product from its two factors.
+        max_radius: The constant holds for moves of a real input up to this long.
+    """
 
     total: jax.Array
-    """The Lipschitz constant."""
     before: jax.Array
-    """For each layer, the gain from the network's input to its own."""
     offset: jax.Array
-    """For each layer, the most that constants add to the norm of its input, for one example."""
     after: jax.Array
-    """For each layer, the gain from its output to the logits."""
     biases: jax.Array
-    """For each trained bias, its norm times the gain from it to the logits."""
+    after_biases: jax.Array
     largest_constant: jax.Array
-    """The largest norm of a bias or of an activation at zero."""
     fixed: jax.Array
-    """On a chain, the product of all gains but the layers'."""
+    products: jax.Array
+    max_radius: jax.Array
 
 
-class _Edge(NamedTuple):
-    node: int
-    log_gain: float
+def _propagate(
+    nodes: Nodes, log_gains: jax.Array, own: jax.Array, constants: jax.Array
+) -> jax.Array:
+    """Entry (i, j) is the gain from node j to node i, with two more columns at the end."""
+    count = len(nodes) + 1
+    columns = np.arange(count + 2, dtype=np.int32)
+    is_embedding = np.array([not step.inputs for _, step in nodes.steps], bool)
 
+    def visit(table: jax.Array, row: tuple) -> tuple[jax.Array, None]:
+        node, sources, log_gains, exponent, own, constant, is_source = row
+        left, right = (exponent * (table[sources[i]] + log_gains[i]) for i in range(2))
+        gains = jnp.logaddexp(left, right) / exponent + own
+        gains = jnp.logaddexp(gains, jnp.where(columns == columns[_CONSTANTS], constant, LOG_ZERO))
+        starts_here = (columns == node) | (is_source & (columns == columns[_SOURCES]))
+        return table.at[node].set(jnp.where(starts_here, 0, rounded_up(gains))), None
 
-class _Table:
-    """The graph as nodes with two edges each. Node 0 is the input. A step that only scales its one
-    input by a known number joins the edge instead."""
-
-    def __init__(self, network: Network) -> None:
-        self.rows: list[tuple[_Edge, _Edge, int]] = []
-        self.edges = {network.model.input: _Edge(0, 0.0)}
-        for output, step in network.steps.items():
-            edge, *others = (
-                _Edge(self.edges[x].node, self.edges[x].log_gain + (math.log(g) if g else LOG_ZERO))
-                for x, g in zip(step.inputs, step.gains, strict=True)
-            )
-            if not others and (step.layer or step.factor or step.biases):
-                others = [_Edge(0, LOG_ZERO)]
-            for other in others:
-                self.rows.append((edge, other, 1 + step.squares))
-                edge = _Edge(len(self.rows), 0.0)
-            self.edges[output] = edge
-        if len(self.rows) > MAX_NODES:
-            raise ValueError(f"The model has over {MAX_NODES} layers, constants and joins.")
-
-    def propagate(self, own: jax.Array, constants: jax.Array) -> jax.Array:
-        """Entry (i, j) is the gain from node j to node i. The last column is for the constants."""
-        count = len(self.rows) + 1
-        edges = np.array([row[:2] for row in self.rows])
-        powers = np.array([row[2] for row in self.rows], np.float32)
-        columns = np.arange(count + 1, dtype=np.int32)
-
-        def visit(table: jax.Array, row: tuple) -> tuple[jax.Array, None]:
-            node, sources, log_gains, power, own, constant = row
-            left, right = (power * (table[sources[i]] + log_gains[i]) for i in range(2))
-            gains = jnp.logaddexp(left, right) / power + own
-            gains = jnp.logaddexp(gains, jnp.where(columns == count, constant, LOG_ZERO))
-            gains = jnp.where(columns == node, 0, gains + _ROUND_UP * jnp.abs(gains))
-            return table.at[node].set(gains), None
-
-        table = jnp.full_like(own, LOG_ZERO, shape=(count, count + 1)).at[0, 0].set(0)
-        rows = (columns[1:-1], np.int32(edges[..., 0]), np.float32(edges[..., 1]), powers)
-        return lax.scan(visit, table, (*rows, own, constants), unroll=count <= _MOST_UNROLLED)[0]
+    first = np.where((columns == 0) | (columns == columns[_SOURCES]), 0, LOG_ZERO)
+    table = jnp.full_like(own, LOG_ZERO, shape=(count, count + 2)).at[0].set(np.float32(first))
+    rows = columns[1:count], nodes.sources, log_gains, nodes.exponents, own, constants, is_embedding
+    return lax.scan(visit, table, rows, unroll=count <= MOST_UNROLLED)[0]
 
 
 def _norms(arrays: list[jax.Array]) -> jax.Array:
     """Arrays of about one size are padded and measured together, which compiles sooner."""
     classes = np.array([array.size.bit_length() // 4 for array in arrays])
-    found = [jnp.zeros(0, jnp.float32)]
+    norms, largest = [jnp.zeros(0, jnp.float32)], jnp.finfo(jnp.float32).max
     for size_class in np.unique(classes):
         chosen = [arrays[i].ravel() for i in np.flatnonzero(classes == size_class)]
         width = max(map(len, chosen))
         padded = [lax.pad(x, jnp.float32(0), [(0, width - len(x), 0)]) for x in chosen]
-        found.append(jax.vmap(scaling.norm)(jnp.stack(padded)))
-    return jnp.concatenate(found)[np.argsort(np.argsort(classes, kind="stable"))]
+        norms.append(jax.vmap(scaling.norm)(jnp.clip(jnp.stack(padded), -largest, largest)))
+    return jnp.concatenate(norms)[np.argsort(np.argsort(classes, kind="stable"))]
+
+
+def _log_size(norms: jax.Array) -> jax.Array:
+    return jnp.minimum(log(norms), _LARGEST_LOG_CONSTANT)
+
+
+def _own_gains(
+    network: Network, values: Evaluation, spectral_norms: jax.Array
+) -> tuple[list[Value], jax.Array]:
+    """The gains that depend on weights, with their steps: trained layers', then all the others."""
+    frozen = {layer: len(network.layers) + i for i, layer in enumerate(network.frozen)}
+    layers = {layer.output: i for i, layer in enumerate(network.layers)}
+    for output, step in network.steps.items():
+        if isinstance(step.layer, steps.FrozenLayer):
+            layers[output] = frozen[step.layer]
+    factors = {output: step.factor(values) for output, step in network.steps.items() if step.factor}
+    norms = spectral_norms[np.array([*layers.values()], np.int32)]
+    return [*layers, *factors], log(jnp.append(norms, jnp.array([*factors.values()], jnp.float32)))
 
 
 def gains(network: Network, weights: Weights, spectral_norms: jax.Array) -> Gains:
-    """The gains of a network whose layers have these norms."""
-    table, values = _Table(network), network.model.evaluation(weights)
-    node = {output: edge.node for output, edge in table.edges.items()}
+    """The gains of a network.
 
-    def per_node(outputs: list, numbers: jax.Array) -> jax.Array:
-        rows = np.array([node[output] - 1 for output in outputs], np.int32)
-        return jnp.zeros(len(table.rows), jnp.float32).at[rows].add(numbers)
+    Args:
+        network: The network. Its logits must depend on its sources.
+        weights: Its arrays.
+        spectral_norms: `(network.measured,)`, the norms of its trained and then its frozen layers.
+    """
+    nodes, values = Nodes(network), network.model.evaluation(weights)
+    owners, own_gains = _own_gains(network, values, spectral_norms)
+    own = nodes.sums(owners, own_gains)
 
-    steps = network.steps.items()
-    layers = [output for output, step in steps if step.layer]
-    factors = {output: step.factor(values) for output, step in steps if step.factor}
-    own = jnp.concatenate([spectral_norms, jnp.array([*factors.values()], jnp.float32)])
-    biases = [(output, bias) for output, step in steps for bias in step.biases]
-    norms = _norms([bias.array(values, weights) for _, bias in biases])
-    norms *= np.array([bias.spread for _, bias in biases], np.float32)
-    norms *= 1 + scaling.rounding_allowance(max((bias.entries for _, bias in biases), default=0))
-    found = table.propagate(
-        per_node([*layers, *factors], log(own)),
-        log(per_node([output for output, _ in biases], norms)),
+    biases = [(output, bias) for output, step in network.steps.items() for bias in step.biases]
+    bias_outputs = [output for output, _ in biases]
+    entries = _norms([bias.array(values) for _, bias in biases])  # No entry is above the norm.
+    entries *= 1 + scaling.rounding_allowance(max((bias.entries for _, bias in biases), default=0))
+    norms = entries * np.array([bias.spread for _, bias in biases], np.float32)
+    added = _log_size(nodes.sums(bias_outputs, norms))
+
+    from_sizes = jnp.zeros(nodes.log_gains.shape, jnp.float32)
+    if network.has_products:
+        both = jnp.stack([added, _log_size(nodes.sums(bias_outputs, entries))], axis=1)
+        from_sizes = sizes.product_gains(network, nodes, values, own, both)
+    table = _propagate(nodes, nodes.log_gains + from_sizes, own, added)
+
+    last, blocked = (
+        nodes.edges[network.model.output],
+        network.upstream_of(lambda x: bool(x.obstacle)),
     )
+    to_logits = table[last.node] + last.log_gain
 
-    last = table.edges[network.model.output]
-    to_logits = found[last.node] + last.log_gain
-    sources, log_gains = zip(*(table.rows[node[output] - 1][0] for output in layers), strict=True)
-    into_layers = found[np.array(sources)] + np.array(log_gains, np.float32)[:, None]
+    def after(outputs: list[Value]) -> jax.Array:
+        is_blocked = np.array([output in blocked for output in outputs], bool)
+        return jnp.where(is_blocked, jnp.inf, to_logits[nodes.of(outputs)])
+
+    layer_outputs = [layer.output for layer in network.layers]
+    layer_rows = nodes.of(layer_outputs) - 1
+    into_layers = table[nodes.sources[layer_rows, 0]] + nodes.log_gains[layer_rows, :1]
     trained = np.array([i for i, (_, bias) in enumerate(biases) if bias.entries], np.int32)
-    bias_nodes = np.array([node[output] for output, _ in biases], np.int32)
+    after_biases = after([bias_outputs[i] for i in trained])
+    max_radius = sizes.longest_rows(network, values).min() if network.is_confined else jnp.inf
     return Gains(
-        total=to_logits[0],
+        total=jnp.float32(jnp.inf) if network.obstacle else to_logits[_SOURCES],
         before=into_layers[:, 0],
-        offset=into_layers[:, -1],
-        after=to_logits[np.array([node[output] for output in layers])],
-        biases=(log(norms) + to_logits[bias_nodes])[trained],
-        largest_constant=log(jnp.max(norms, initial=0)),
-        fixed=log(own[len(layers) :]).sum()
-        + last.log_gain
-        + sum(row[0].log_gain for row in table.rows),
+        offset=into_layers[:, _CONSTANTS],
+        after=after(layer_outputs),
+        biases=_log_size(norms[trained]) + after_biases,
+        after_biases=after_biases,
+        largest_constant=_log_size(jnp.max(norms, initial=0)),
+        fixed=own_gains[len(layer_outputs) :].sum() + last.log_gain + nodes.log_gains[:, 0].sum(),
+        products=from_sizes[np.flatnonzero([step.product is not None for _, step in nodes.steps])],
+        max_radius=jnp.float32(max_radius),
     )
+
+
+def of_operands(
+    network: Network, values: Evaluation, network_gains: Gains, op: Op, output: Value
+) -> tuple[steps.Step, jax.Array]:
+    """One operation on its own, whichever step of the network it is part of.
+
+    Args:
+        network: A network with a Lipschitz constant.
+        values: Its constants.
+        network_gains: Its gains.
+        op: An operation of its program that has a rule, or is a product of moving values.
+        output: One of the operation's outputs.
+
+    Returns:
+        The operation as a step, and ln of the whole gain from each of that step's inputs.
+    """
+    step = steps.of_operation(network.model, op, output)
+    if step.product:
+        products = [value for value, other in network.steps.items() if other.product]
+        return step, network_gains.products[products.index(output)]
+    log_gains = jnp.array([static_log(gain) for gain in step.gains], jnp.float32)
+    return step, log_gains + log(step.factor(values)) if step.factor else log_gains

@@ -1,161 +1,329 @@
-"""A model as a graph of steps, from its input to its logits."""
+"""A model as a graph of steps, from its inputs to its logits."""
 
 import dataclasses
 import functools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lipmargin.network import batch, layers, patterns, steps
-from lipmargin.network.model import Model, Weights, read_model
-from lipmargin.network.steps import Bias, Step
-from lipmargin.operators.linear import Linear
+from lipmargin.network import layers, steps
+from lipmargin.network.layers import TrainedLayer
+from lipmargin.network.model import Model
+from lipmargin.network.reading import ApplyFn, read_model
+from lipmargin.network.steps import Bias, FrozenLayer, Step
+from lipmargin.network.stretches import Stretches
+from lipmargin.network.weights import PyTree, Weights
+from lipmargin.numerics import scaling
+from lipmargin.operators.protocol import Operator, OperatorWeights
 from lipmargin.tracing.program import Value
 
-_RESHAPING = ("reshape", "squeeze", "transpose", "convert_element_type")
+MAX_STEPS = 8192
+"""The most layers, constants and joins. Carrying the norms takes the square of their number."""
 
 
 class UnsupportedOperation(ValueError):
-    """The model holds an operation without a known global Lipschitz constant."""
+    """The model holds an operation for which no Lipschitz rule is known.
+
+    It is raised when a total that needs a constant is asked for, such as
+    `Measurement.log_lipschitz`. The message names the operation, its module and its line. The
+    layers' norms work all the same, and `declare_lipschitz` can supply the missing constant.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """Networks of equal models are equal, so code compiled for one serves the other."""
+    """A model's steps. Networks of equal models are equal, so they share their compilations.
+
+    Attributes:
+        model: The model.
+        steps: By their outputs, in forward order.
+        bounded: The values whose size has a bound that holds for every input.
+        is_confined: Whether those bounds need the embedded tokens to stay near their tables.
+    """
 
     model: Model
     steps: dict[Value, Step] = dataclasses.field(compare=False)
-    """By output, in forward order."""
+    bounded: set[Value] = dataclasses.field(compare=False)
+    is_confined: bool = dataclasses.field(compare=False)
 
     @functools.cached_property
-    def layers(self) -> list[layers.Layer]:
-        return [step.layer for step in self.steps.values() if step.layer is not None]
+    def layers(self) -> list[TrainedLayer]:
+        """The trained layers, in forward order."""
+        return [step.layer for step in self.steps.values() if isinstance(step.layer, TrainedLayer)]
+
+    @functools.cached_property
+    def frozen(self) -> list[FrozenLayer]:
+        """The frozen layers. One that is used several times is here once."""
+        all_layers = (step.layer for step in self.steps.values())
+        return list(dict.fromkeys(x for x in all_layers if isinstance(x, FrozenLayer)))
+
+    @property
+    def measured(self) -> int:
+        """How many norms it takes: those of the trained layers, then those of the frozen ones."""
+        return len(self.layers) + len(self.frozen)
 
     @functools.cached_property
     def biases(self) -> list[Bias]:
-        """Those that may be trained."""
+        """The biases that may have been trained."""
         return [bias for step in self.steps.values() for bias in step.biases if bias.entries]
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """Of the layers. Further uses of one array are `name#2`, `name#3` and so on."""
+        """Of the trained layers. Further uses of one array are `name#2`, `name#3` and so on."""
         uses: Counter[str] = Counter()
         names: dict[str, None] = {}
         for layer in self.layers:
-            name = layer.name
+            name = plain = layer.name
             while name in names:
-                uses[layer.name] += 1
-                name = f"{layer.name}#{uses[layer.name] + 1}"
+                uses[plain] += 1
+                name = f"{plain}#{uses[plain] + 1}"
             names[name] = None
         return list(names)
 
     @functools.cached_property
-    def stacks(self) -> dict[Linear, list[int]]:
-        """The layers that share each operator. They are measured together, and compiled once."""
+    def stacks(self) -> dict[Operator, list[int]]:
+        """The layers that share each operator, the trained ones first. A stack compiles once."""
         stacks = defaultdict(list)
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate((*self.layers, *self.frozen)):
             stacks[layer.operator].append(index)
         return dict(stacks)
 
-    def kernels(self, weights: Weights, *, is_reference: bool = False) -> list[jax.Array]:
-        """One array for each of the `stacks`."""
+    def kernels(self, weights: Weights, *, is_reference: bool = False) -> list[OperatorWeights]:
+        """The weights of each of the `stacks`, along a leading axis.
+
+        A reference has only the stacks of trained layers.
+        """
         values = self.model.evaluation(weights)
+        kernels = [layer.kernel(values, is_reference=is_reference) for layer in self.layers]
+        if not is_reference:
+            kernels += [layer.kernel(values) for layer in self.frozen]
         return [
-            jnp.stack([self.layers[i].kernel(values, is_reference=is_reference) for i in indices])
+            jax.tree.map(lambda *arrays: jnp.stack(arrays), *(kernels[i] for i in indices))
             for indices in self.stacks.values()
+            if indices[0] < len(kernels)
         ]
 
-    def in_layer_order(self, joined: Any) -> Any:
-        """From results that are joined stack by stack."""
-        inverse = np.argsort([index for indices in self.stacks.values() for index in indices])
-        return jax.tree.map(lambda x: x[inverse], joined)
+    def in_layer_order(self, joined: PyTree) -> PyTree:
+        """Reorders results that were joined stack by stack, for all stacks or the trained ones."""
+        order = [index for indices in self.stacks.values() for index in indices]
+        return jax.tree.map(lambda x: x[np.argsort(order[: len(x)])], joined)
+
+    def upstream_of(self, is_chosen: Callable[[Step], bool]) -> set[Value]:
+        """The values from which some path to the logits goes through a chosen step."""
+        upstream: set[Value] = set()
+        for output, step in reversed(self.steps.items()):
+            if output in upstream or is_chosen(step):
+                upstream.update(step.inputs)
+        return upstream
+
+    @functools.cached_property
+    def has_products(self) -> bool:
+        """Whether some gains depend on the sizes of values, and so on all the weights before."""
+        return any(step.product for step in self.steps.values())
+
+    def is_sized_by_inputs(self, step: Step) -> bool:
+        """Whether a bound on a step's output follows from bounds on its inputs."""
+        return _follows_from(self.bounded, step)
+
+    @functools.cached_property
+    def loose_arrays(self) -> list[Value]:
+        """The arrays, in `params` or closed over, that are read other than as layers or biases."""
+        settings = [value for step in self.steps.values() for value in step.settings]
+        settings += [layer.input for layer in self.layers if layer.is_embedding]
+        if self.model.output not in self.model.moving:
+            settings.append(self.model.output)
+        return self.model.arrays_behind(*settings)
+
+    @property
+    def unread(self) -> list[str]:
+        """The names of the weights in `params` that the logits depend on, but that no layer has."""
+        model = self.model
+        in_layers = model.arrays_behind(*(layer.weight for layer in self.layers))
+        weights = (x for x in self.loose_arrays if x in model.learned and x not in in_layers)
+        return [model.array_names[x] for x in weights if x.is_real or x.is_complex]
+
+    def loose_bits(self, weights: Weights, reference: Weights | None) -> dict[str, int]:
+        """The bits of all that might have been learned, and that no layer or bias covers.
+
+        An array that equals its reference costs one bit. With a reference, this reads the arrays'
+        values, and cannot be traced.
+        """
+        model, bits = self.model, Counter[str]()
+        for value in self.loose_arrays:
+            size = 8 * value.dtype.itemsize * value.size
+            if reference is not None and value in model.params:
+                index = model.params.index(value)
+                is_same = jnp.array_equal(weights.params[index], reference.params[index])
+                size = 1 if is_same else size + 1
+            bits[model.array_names[value]] += size
+        bits["numbers in params"] += model.setting_bits
+        bits["numbers in the code"] += model.number_bits
+        return dict(+bits)
 
     @functools.cached_property
     def obstacle(self) -> str | None:
-        """Why the network has no Lipschitz constant, if it has none."""
-        step = next((step for step in self.steps.values() if not step.has_rule), None)
-        if step is None:
-            return None
-        if step.op.name in ("mul", "div", "dot_general") and len(step.inputs) > 1:
-            reason = "combines two values that depend on the input, so it has no global constant"
-        else:
-            reason = "has no rule for these operands"
-        return (
-            f"The model has no known Lipschitz constant: {step.op.where} {reason}. If you know "
-            "one for a function around it that uses no learned weights, give it with "
-            "lipmargin.declare_lipschitz. The norms of the layers work without it."
+        """Why no Lipschitz constant is known, if none is."""
+        model, start = self.model, "The model has no known Lipschitz constant:"
+        if model.output not in model.moving:
+            return f"{start} its logits depend on no real-valued input and on no embedding."
+        if step := next((step for step in self.steps.values() if step.obstacle), None):
+            constants = (value for value in step.settings if value in model.learned)
+            used = ", ".join(model.array_names[x] for x in model.arrays_behind(*constants))
+            return (
+                f"{start} {step.op.where} {step.obstacle}."
+                + (f" It uses the weights {used}, which are not read as a layer." if used else "")
+                + " If you know a constant for a function around it, give it with "
+                "lipmargin.declare_lipschitz. The norms of the layers work without it."
+            )
+        if not model.keeps_examples_apart:
+            lost = model.traced.downstream(model.inputs).difference(model.places)
+            op = next(op for op in model.traced.ops if op.outputs[0] in lost)
+            return (
+                f"{start} it cannot be told whether {op.where} mixes the examples of a batch. A "
+                "declared function must keep its input's axes up to the batch axis."
+            )
+        return None
+
+    @functools.cached_property
+    def outside_theorem(self) -> str | None:
+        """Why the covering bound is not proved for this network, if it is not."""
+        if self.obstacle:
+            return "no Lipschitz constant is known"
+        if self.has_products:
+            return "the gains of its gates or attention depend on the weights before them"
+        used = (value for value in self.model.inputs if self.model.program.consumers[value])
+        if any(map(self.model.is_held, used)):
+            return "it reads token ids, lengths or masks, which are not vectors"
+        return None
+
+    @property
+    def space(self) -> str:
+        """In words, where the Lipschitz constant and the radii measure distances."""
+        if not self.model.embeddings:
+            return "the inputs"
+        if self.model.continuous_inputs:
+            return "the real-valued inputs and the embedded tokens"
+        return "the embedded tokens"
+
+    def input_norms(self, leaves: Sequence[jax.Array]) -> jax.Array:
+        """The l2 norm of each example of a batch, in which a token counts as a one-hot vector."""
+        model, count = self.model, len(leaves[0])
+        tokens = sum(layer.operator.repeats for layer in self.layers if layer.is_embedding)
+        parts = [jnp.full((count, 1), math.sqrt(tokens), jnp.float32)] if tokens else []
+        for value, leaf in zip(model.inputs, leaves, strict=True):
+            if value in model.continuous_inputs:
+                parts.append(leaf.reshape(count, -1).astype(jnp.float32))
+        return jax.vmap(scaling.norm)(
+            jnp.concatenate(parts or [jnp.zeros((count, 1), "f")], axis=1)
         )
 
     @property
     def width(self) -> int:
         """The most numbers that one example takes between two steps."""
-        return max(value.size for value in (self.model.input, *self.steps)) // self.model.batch_size
+        sizes = (sum(x.size for x in self.model.continuous_inputs), *(x.size for x in self.steps))
+        return max(sizes) // self.model.batch_size
 
     @property
     def is_chain(self) -> bool:
         """Whether it is matrices and fixed maps in a row, with nothing learned between them."""
         slopes = any(getattr(layer.operator, "one_sided", False) for layer in self.layers)
         joins = any(len(step.inputs) > 1 for step in self.steps.values())
-        return not (self.biases or slopes or joins)
+        return bool(self.layers) and not (self.outside_theorem or self.biases or slopes or joins)
 
     @property
     def is_relu_chain(self) -> bool:
         """Whether it is a chain with nothing but ReLUs between its layers."""
+
+        def is_plain(output: Value, step: Step) -> bool:
+            op = step.op
+            rearranges = op.record.only_moves and output.size == step.inputs[0].size
+            is_relu = op.name == "relu" or (op.name == "max" and 0 in (x.fill for x in op.inputs))
+            return step.gains == (1,) and step.layer is None and (rearranges or is_relu)
+
         return self.is_chain and all(
-            step.layer is not None
-            or step.op.name in _RESHAPING
-            or (step.op.name == "max" and any(value.fill == 0 for value in step.op.inputs))
-            for step in self.steps.values()
+            isinstance(step.layer, TrainedLayer) or is_plain(output, step)
+            for output, step in self.steps.items()
         )
 
 
 def _read_steps(model: Model) -> dict[Value, Step]:
     """Works back from the logits, so that the largest part ending in each value is the one read."""
-    ops = [op for op in model.program.ops if op.outputs[0] in model.data]
-    found: dict[Value, Step] = {}
+    ops = [op for op in model.program.ops if op.outputs[0] in model.moving]
+    trained = {op.outputs[0]: layers.embedding(model, op) for op in model.embeddings}
     for op in ops:
-        if op.outputs[0] not in found:
-            for layer in layers.foldings(layers.read_layer(model, op)):
-                found[layer.output] = steps.of_layer(layer)
-    primitives = {
-        op.outputs[0]: steps.of_primitive(model, op) for op in ops if op.outputs[0] not in found
-    }
-    composite = any(
-        not s.has_rule or (s.op.name == "max" and s.inputs[1:]) for s in primitives.values()
-    )
-    finder = patterns.Finder(model) if composite else None
-    for part in model.program.declared:
-        used = part.output in model.data and part.output not in part.inputs
-        if used and (step := steps.of_declared(model, part)):
-            found[part.output] = step
-
-    wanted, read = {model.output}, {}
+        if op.outputs[0] not in trained:
+            trained |= {layer.output: layer for layer in layers.starting_at(model, op)}
+    stretches, wanted, read = Stretches(model, trained), {model.output}, {}
     for op in reversed(ops):
         for output in filter(wanted.__contains__, reversed(op.outputs)):
-            match = output not in found and finder and finder.find(output)
-            step = steps.of_match(model, op, match) if match else found.get(output)
-            read[output] = step if step and step.has_rule else primitives[op.outputs[0]]
+            is_layer = output in trained
+            read[output] = (
+                steps.of_layer(trained[output]) if is_layer else stretches.step(op, output)
+            )
             wanted.update(read[output].inputs)
     return dict(reversed(read.items()))
 
 
-def read_network(apply_fn: Callable, params: Any, example: Any) -> tuple[Network, Weights]:
-    model, weights = read_model(apply_fn, params, example)
-    separate = batch.values_with_separate_examples(model)
-    network = Network(model, _read_steps(model))
-    if not network.layers:
+def _follows_from(bounded: set[Value], step: Step) -> bool:
+    is_known = bool(step.inputs) and not (step.obstacle or step.adds_unknown)
+    return is_known and bounded.issuperset(step.inputs)
+
+
+def _bounded(read: dict[Value, Step], given: Iterable[Value]) -> set[Value]:
+    """The values that have a size, if the given ones have."""
+    bounded = set(given)
+    for output, step in read.items():
+        if step.max_entry < math.inf or _follows_from(bounded, step):
+            bounded.add(output)
+    return bounded
+
+
+@functools.lru_cache(64)
+def _network(model: Model) -> Network:
+    read = _read_steps(model)
+    nodes = (max(len(step.inputs) - 1, bool(step.layer or step.biases)) for step in read.values())
+    if sum(nodes) > MAX_STEPS:
         raise ValueError(
-            "The model has no layers: no real matrix, kernel or learned scale is applied to its "
-            f"input outside `cond` and `while_loop`. {network.obstacle or ''}".strip()
+            f"The model has over {MAX_STEPS:,} layers, constants and joins, which is more than "
+            "lipmargin takes. Measure it on shorter sequences."
         )
-    lost = [step for output, step in network.steps.items() if output not in separate]
-    if lost and not network.obstacle:
+    factors = {value for step in read.values() if step.product for value in step.inputs}
+    bounded = _bounded(read, [])
+    near_tables = _bounded(read, (op.outputs[0] for op in model.embeddings))
+    is_confined = not factors <= bounded and factors <= near_tables
+    bounded = near_tables if is_confined else bounded
+    for output, step in read.items():
+        if step.product and not bounded.issuperset(step.inputs):
+            reason = (
+                "has no rule for a product whose factors depend on the input and are not bounded"
+            )
+            read[output] = steps.blocked(model, step.op, reason)
+    return Network(model, read, _bounded(read, bounded.intersection(model.sources)), is_confined)
+
+
+def read_network(apply_fn: ApplyFn, params: PyTree, example: PyTree) -> tuple[Network, Weights]:
+    """Traces a model, and reads its steps.
+
+    Args:
+        apply_fn: `apply_fn(params, batch)` returns logits, in inference mode.
+        params: Any pytree.
+        example: A pytree of arrays with a leading batch axis. Only shapes and dtypes matter.
+
+    Returns:
+        The network, and the arrays that it computes with.
+
+    Raises:
+        ValueError: If the model mixes examples, is too large, has no weights, or gives no logits.
+    """
+    model, weights = read_model(apply_fn, params, example)
+    network = _network(model)
+    if model.output.is_complex or not (network.measured or network.biases or network.loose_arrays):
         raise ValueError(
-            f"Cannot tell whether the model mixes the examples of a batch: {lost[0].op.where}. "
-            "A declared function must keep its input's axes up to the batch axis."
+            "The model has no layers that lead to real logits: check that apply_fn applies its "
+            f"weights to the batch. {network.obstacle or ''}".strip()
         )
     return network, weights

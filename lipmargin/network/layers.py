@@ -1,4 +1,4 @@
-"""Reads a layer from its operation, and folds the scales and biases that follow into it."""
+"""Reads a trained layer from its operation, and folds the scales and biases around it in."""
 
 import dataclasses
 import math
@@ -10,24 +10,54 @@ import jax.numpy as jnp
 import numpy as np
 
 from lipmargin.network import padding
-from lipmargin.network.axes import after_reshape, only_reshapes
 from lipmargin.network.model import Model
 from lipmargin.operators.convolution import Axis
 from lipmargin.operators.diagonal import Diagonal
 from lipmargin.operators.linear import Linear
-from lipmargin.tracing.program import Evaluation, Op, Value
+from lipmargin.tracing import activations, axes
+from lipmargin.tracing.program import Op, Value
+from lipmargin.tracing.replay import Evaluation
 
 
 class _Affine(NamedTuple):
-    """A `mul`, `div`, `add` or `sub` by a constant that varies only from unit to unit."""
+    """A `mul`, `div`, `add` or `sub` by a constant that varies only along some axes."""
 
     name: str
     constant: Value
-    unit_axes: tuple[int, ...]
+    shape: tuple[int, ...]
+    """Of the array that it acts on."""
+    axes: tuple[int, ...]
+
+    @property
+    def is_scale(self) -> bool:
+        return self.name in ("mul", "div")
+
+    def flat(self, values: Evaluation, stored: tuple[int, ...]) -> jax.Array:
+        """The factors or summands along its axes, for an array that is stored in this shape."""
+        array = jnp.broadcast_to(values[self.constant], stored).reshape(self.shape)
+        others = [axis for axis in range(array.ndim) if axis not in self.axes]
+        line = array.transpose(*others, *self.axes)[(0,) * len(others)]
+        line = line.astype(jnp.float32).ravel()
+        return {"div": jnp.reciprocal, "sub": jnp.negative}.get(self.name, jnp.positive)(line)
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class TrainedLayer:
+    """A linear map whose weights may have been trained: they are in `params`, or closed over.
+
+    Attributes:
+        model: The model that it is in.
+        op: The operation that applies its weights.
+        operator: Its structure.
+        weight: The constant that `op` applies.
+        as_kernel: Arranges that constant in the order of the operator's kernel.
+        input: What it acts on. For an embedding, that is the token ids.
+        output: Its result, after all that is folded in.
+        unit_axes: The axes of `output` that, flattened in this order, index the kernel's units.
+        input_scale: A closed-over scale for each input channel, such as a standardisation.
+        tail: The scales and biases for each unit that follow, such as a batch norm's.
+    """
+
     model: Model
     op: Op
     operator: Linear | Diagonal
@@ -36,153 +66,200 @@ class Layer:
     input: Value
     output: Value
     unit_axes: tuple[int, ...]
-    """The axes of `output` that, flattened in this order, index the kernel's units."""
+    input_scale: _Affine | None = None
     tail: tuple[_Affine, ...] = ()
 
     @property
     def name(self) -> str:
-        return self.model.origins.get(self.weight, (0, self.op.scope or self.op.name))[1]
+        """The paths of its weights in `params`, or else the module that applies them."""
+        return self.model.name_of(self.weight, self.op.scope or self.op.name)
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether it looks rows up, which is a dense layer on one-hot inputs."""
+        return self.input not in self.model.moving
 
     @property
     def has_bias(self) -> bool:
-        return any(step.name in ("add", "sub") for step in self.tail)
-
-    def _per_unit(self, values: Evaluation, step: _Affine) -> jax.Array:
-        constant = self.model.compact(values, step.constant)
-        if constant.size > 1:
-            order = tuple(range(len(step.unit_axes)))
-            constant = jnp.moveaxis(constant, step.unit_axes, order)
-            constant = constant.reshape(constant.shape[: len(order)])
-        shape = [self.output.shape[axis] for axis in self.unit_axes]
-        flat = jnp.broadcast_to(
-            constant if constant.size > 1 else constant.reshape(()), shape
-        ).ravel()
-        return 1 / flat if step.name == "div" else -flat if step.name == "sub" else flat
+        """Whether a constant is added to each unit."""
+        return not all(part.is_scale for part in self.tail)
 
     def kernel(self, values: Evaluation, *, is_reference: bool = False) -> jax.Array:
-        """The folded kernel. A reference takes nothing that the model closes over, since that may
-        be trained: such a kernel counts as zero, and such a scale as one."""
-        own = self.weight in self.model.learned and self.weight not in self.model.captured
-        if is_reference and not own:
+        """The kernel, in float32 and with its scales folded in.
+
+        What the model closes over may have been trained, so it cannot be part of a reference.
+        There, such a kernel counts as zero and such a scale for each unit as one. The input scale
+        stays, because the bounds pay for its bits.
+        """
+        model = self.model
+        if is_reference and self.weight in model.captured:
             return jnp.zeros(self.operator.kernel_shape, jnp.float32)
         kernel = self.as_kernel(values).astype(jnp.float32).reshape(self.operator.kernel_shape)
-        for step in self.tail:
-            withheld = is_reference and step.constant in self.model.captured
-            if step.name in ("mul", "div") and not withheld:
-                kernel *= self._per_unit(values, step)[(None,) * (kernel.ndim - 1)]
+        leading = (None,) * (kernel.ndim - 2)
+        if self.input_scale:
+            kernel *= self.input_scale.flat(values, self.input.shape)[(*leading, ..., None)]
+        for part in self.tail:
+            if part.is_scale and not (is_reference and part.constant in model.captured):
+                kernel *= part.flat(values, part.shape)[(*leading, None)]
         return kernel
 
     def bias(self, values: Evaluation) -> jax.Array:
+        """What is added to each unit, after all scales."""
         bias = jnp.zeros(self.operator.units, jnp.float32)
-        for step in self.tail:
-            constant = self._per_unit(values, step)
-            bias = bias * constant if step.name in ("mul", "div") else bias + constant
+        for part in self.tail:
+            constant = part.flat(values, part.shape)
+            bias = bias * constant if part.is_scale else bias + constant
         return bias
 
 
-def _dense(model: Model, op: Op, side: int) -> Layer:
+def _with_input_scale(layer: TrainedLayer, channel_axes: tuple[int, ...]) -> TrainedLayer:
+    """Takes in a closed-over scale for each input channel, which the weights may well undo."""
+    model, value = layer.model, layer.input
+    while (op := model.program.producer.get(value)) and op.record.only_reshapes:
+        value = op.inputs[0]
+    if op is None or op.name not in ("mul", "div") or getattr(layer.operator, "groups", 1) > 1:
+        return layer
+    x, scale = op.inputs[::-1] if op.name == "mul" and op.inputs[1] in model.moving else op.inputs
+    is_fixed = scale in model.captured and scale not in model.learned
+    if not (is_fixed and x.shape == value.shape and value.is_real):
+        return layer
+    varying = axes.varying_after_reshape(value, layer.input, model.varying_axes(scale))
+    if not varying or not varying <= set(channel_axes):
+        return layer
+    folded = _Affine(op.name, scale, layer.input.shape, channel_axes)
+    return dataclasses.replace(layer, input=x, input_scale=folded)
+
+
+def _dense(model: Model, op: Op, side: int) -> TrainedLayer:
     x, weight, (output,) = op.inputs[1 - side], op.inputs[side], op.outputs
     contracted, paired = (pair[side] for pair in op["dimension_numbers"])
     free = [axis for axis in range(len(weight.shape)) if axis not in (*contracted, *paired)]
-    inputs, groups = (math.prod(weight.shape[a] for a in axes) for axes in (contracted, paired))
-    units = weight.size // inputs
+    # Along a paired axis the weights form groups, unless they were only broadcast along it.
+    grouped = [axis for axis in paired if axis in model.varying_axes(weight)]
+    shared = [axis for axis in paired if axis not in grouped]
+    inputs, groups, per_group = (
+        math.prod(weight.shape[axis] for axis in chosen) for chosen in (contracted, grouped, free)
+    )
+    units = groups * per_group
     operator = Linear(inputs, units, (), groups, max(output.size // units // model.batch_size, 1))
-    first_free = len(paired) if side == 0 else len(output.shape) - len(free)
-    unit_axes = (*range(len(paired)), *range(first_free, first_free + len(free)))
+    unit_axes = tuple(axes.of_dot(op, side, axis) or 0 for axis in (*grouped, *free))
 
     def as_kernel(values: Evaluation) -> jax.Array:
-        return values[weight].transpose(*contracted, *paired, *free)
+        return jnp.transpose(values[weight], (*shared, *contracted, *grouped, *free))[
+            (0,) * len(shared)
+        ]
 
-    return Layer(model, op, operator, weight, as_kernel, x, output, unit_axes)
+    layer = TrainedLayer(model, op, operator, weight, as_kernel, x, output, unit_axes)
+    return _with_input_scale(layer, tuple(op["dimension_numbers"][0][1 - side]))
 
 
-def _convolution(model: Model, op: Op) -> Layer:
-    (x, weight), (output,) = op.inputs, op.outputs
-    lhs, rhs, out = op["dimension_numbers"]
-    view = padding.view(model, x, tuple(lhs[2:]))
-    repeats, axes = max(x.shape[lhs[0]] // model.batch_size, 1), []
-    for i, picks in enumerate(view.picks):
-        size = view.source.shape[view.axes[i]]
-        axis = Axis(
-            size,
+def _convolution(model: Model, op: Op) -> TrainedLayer:
+    (padded, weight), (lhs, rhs, out) = op.inputs, op["dimension_numbers"]
+    x, picks = padding.before(model, padded, tuple(lhs[2:]))
+    all_axes = [
+        Axis(
+            size=max(own) + 1,
             taps=weight.shape[rhs[2 + i]],
             stride=op["window_strides"][i],
             dilation=op["rhs_dilation"][i],
             padding=(*op["padding"][i], op["lhs_dilation"][i] - 1),
-            gather=None if np.array_equal(picks, np.arange(size)) else tuple(picks.tolist()),
+            gather=None if own == tuple(range(len(own))) else own,
         )
+        for i, own in enumerate(picks)
+    ]
+    output, all_axes = padding.after(model, op.outputs[0], tuple(out[2:]), all_axes)
+    repeats, kept = max(padded.shape[lhs[0]] // model.batch_size, 1), []
+    for axis in all_axes:
         reading = int(np.sum(axis.reads() >= 0))
         if axis.taps == 1 and axis.rereads() == 1 and reading:  # Its positions are like tokens.
             repeats *= reading
         else:
-            axes.append(axis)
+            kept.append(axis)
     inputs, units, groups = weight.shape[rhs[1]], weight.shape[rhs[0]], op["feature_group_count"]
-    operator = Linear(inputs, units, tuple(axes), groups, repeats)
+    operator = Linear(inputs, units, tuple(kept), groups, repeats)
 
     def as_kernel(values: Evaluation) -> jax.Array:
-        return values[weight].transpose(*rhs[2:], rhs[1], rhs[0])
+        return jnp.transpose(values[weight], (*rhs[2:], rhs[1], rhs[0]))
 
-    return Layer(model, op, operator, weight, as_kernel, view.source, output, (out[1],))
+    layer = TrainedLayer(model, op, operator, weight, as_kernel, x, output, (out[1],))
+    return _with_input_scale(layer, (lhs[1],)) if x == padded else layer
 
 
-def diagonal(model: Model, op: Op, x: Value, weight: Value, *, one_sided: bool = False) -> Layer:
+def _diagonal(model: Model, op: Op, x: Value, weight: Value) -> TrainedLayer:
     """A learned scale, or a learned slope, that is not folded into another layer."""
     (output,), unit_axes = op.outputs, tuple(sorted(model.varying_axes(weight)))
     units = math.prod(output.shape[axis] for axis in unit_axes)
     repeats = max(output.size // units // model.batch_size, 1)
-    operator = Diagonal(units, repeats, one_sided)
+    operator = Diagonal(units, repeats, one_sided=op.name == activations.LEAKY_RELU.name)
 
     def as_kernel(values: Evaluation) -> jax.Array:
         scale = model.compact(values, weight)
         return 1 / scale if op.name == "div" else scale
 
-    return Layer(model, op, operator, weight, as_kernel, x, output, unit_axes)
+    return TrainedLayer(model, op, operator, weight, as_kernel, x, output, unit_axes)
 
 
-def read_layer(model: Model, op: Op) -> Layer | None:
-    """The layer that starts with this operation, if one does."""
-    constant = [value not in model.data for value in op.inputs]
-    if sorted(constant) != [False, True] or not jnp.issubdtype(op.outputs[0].dtype, jnp.floating):
+def embedding(model: Model, op: Op) -> TrainedLayer:
+    """The layer of one of the model's `embeddings`."""
+    table, (output,) = model.table_of(op), op.outputs
+    assert table is not None
+    (ids,) = (value for value in op.inputs if value != table)
+    rows, units = table.shape[0], table.size // table.shape[0]
+    operator = Linear(rows, units, repeats=max(output.size // units // model.batch_size, 1))
+    return TrainedLayer(model, op, operator, table, lambda values: values[table], ids, output, ())
+
+
+def _read(model: Model, op: Op) -> TrainedLayer | None:
+    """The layer whose weights this operation applies to a moving value, if it does."""
+    is_moving = [value in model.moving for value in op.inputs]
+    if sorted(is_moving) != [False, True] or not op.outputs[0].is_real:
         return None
-    side = constant.index(True)
-    if not all(value.size and not jnp.issubdtype(value.dtype, complex) for value in op.inputs):
+    side = is_moving.index(False)
+    x, weight = op.inputs[1 - side], op.inputs[side]
+    if not model.is_weight(weight) or any(v.is_complex or not v.size for v in op.inputs):
         return None
     if op.name == "dot_general":
         return _dense(model, op, side)
     if op.name == "conv_general_dilated" and side == 1 and op["batch_group_count"] == 1:
         return _convolution(model, op)
-    if (op.name == "mul" or (op.name == "div" and side == 1)) and op.inputs[side] in model.learned:
-        return diagonal(model, op, op.inputs[1 - side], op.inputs[side])
+    scales = op.name == "mul" or (op.name in ("div", activations.LEAKY_RELU.name) and side == 1)
+    if scales and weight in model.learned and weight not in model.early_activations:
+        return _diagonal(model, op, x, weight)
     return None
 
 
-def _extended(layer: Layer, op: Op) -> Layer | None:
-    model, axes, tail, output = layer.model, layer.unit_axes, layer.tail, op.outputs[0]
-    if output.size != layer.output.size or not jnp.issubdtype(output.dtype, jnp.floating):
+def _extended(layer: TrainedLayer, op: Op) -> TrainedLayer | None:
+    """The layer with the next operation folded in, if that keeps it one kernel and one bias."""
+    model, unit_axes, output = layer.model, layer.unit_axes, op.outputs[0]
+    if len(op.outputs) > 1 or output.size != layer.output.size or not output.is_real:
         return None
     if op.name in ("mul", "add", "div", "sub"):
-        constant = op.inputs[op.inputs[0] == layer.output]
+        is_first = op.inputs[0] == layer.output
+        constant = op.inputs[1] if is_first else op.inputs[0]
         varying = model.varying_axes(constant)
         is_weight = constant in model.learned or (constant in model.captured and varying)
-        in_order = op.name in ("mul", "add") or op.inputs[0] == layer.output
-        if not (is_weight and in_order and varying <= set(axes)):
+        if not (is_weight and (is_first or op.name in ("mul", "add")) and varying <= {*unit_axes}):
             return None
-        tail = (*tail, _Affine(op.name, constant, axes))
-    elif op.name == "transpose":
-        axes = tuple(op["permutation"].index(axis) for axis in axes)
-    elif only_reshapes(op) and (moved := after_reshape(layer.output, output, axes)) is not None:
-        axes = moved
-    elif op.name != "convert_element_type":
+        part = _Affine(op.name, constant, output.shape, unit_axes)
+        return dataclasses.replace(layer, output=output, tail=(*layer.tail, part))
+    if not (op.record.only_moves and op.record.axes and len(op.inputs) == 1):
         return None
-    return dataclasses.replace(layer, output=output, unit_axes=axes, tail=tail)
+    long = [axis for axis in unit_axes if layer.output.shape[axis] > 1]
+    moved = tuple(place for axis in long if (place := op.record.axes(op, 0, axis)) is not None)
+    if len(moved) < len(long):
+        return None
+    return dataclasses.replace(layer, output=output, unit_axes=moved)
 
 
-def foldings(layer: Layer | None) -> Iterator[Layer]:
-    """The layer, then the layer with each further scale or bias that it can take in."""
-    folded = -1
+def starting_at(model: Model, op: Op) -> Iterator[TrainedLayer]:
+    """The layer that starts with this operation, then the same with each further scale or bias.
+
+    It takes in only what nothing else needs a look at.
+    """
+    layer, folded = _read(model, op), -1
     while layer is not None:
         if len(layer.tail) > folded:
             folded = len(layer.tail)
             yield layer
-        consumers = layer.model.consumers[layer.output]
+        consumers = model.program.consumers[layer.output]
         layer = _extended(layer, consumers[0]) if len(consumers) == 1 else None

@@ -1,184 +1,183 @@
-"""A user's model as a program, with what each of its values depends on."""
+"""A user's model as the real-valued function that its program denotes."""
 
 import dataclasses
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from lipmargin.network import axes
-from lipmargin.tracing.program import Evaluation, Op, Program, Value, trace
-
-
-class Skeleton(NamedTuple):
-    """A pytree without its arrays. Its other leaves, such as Equinox's functions, are settings."""
-
-    structure: Any
-    settings: tuple[tuple[int, Any], ...]
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        leaves = list(arrays)
-        for position, setting in self.settings:
-            leaves.insert(position, setting)
-        return self.structure.unflatten(leaves)
+from lipmargin.network.batch import Place
+from lipmargin.network.roles import Roles
+from lipmargin.network.weights import Weights
+from lipmargin.tracing import replay
+from lipmargin.tracing.program import Program, Value
+from lipmargin.tracing.replay import Evaluation
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+def _numbers(program: Program) -> Iterator[Value]:
+    """The fills that a program reads, in `cond` and `while_loop` too.
 
-
-def split(params: Any) -> tuple[list[Any], Skeleton]:
-    leaves, structure = jax.tree.flatten(params)
-    settings = tuple((i, leaf) for i, leaf in enumerate(leaves) if not _is_array(leaf))
-    return list(filter(_is_array, leaves)), Skeleton(structure, settings)
-
-
-def replicated(x: Any) -> Any:
-    """`x` without an explicit sharding, under which sorting and contracting are errors."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return x
-    mesh = sharding.mesh if isinstance(x, jax.core.Tracer) else x.sharding.mesh
-    return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
-
-
-def _layer_name(path: Sequence[Any]) -> str:
-    parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
-    if path and path[-1] == jax.tree_util.GetAttrKey("value"):  # The array in an NNX variable.
-        parts.pop()
-    if len(parts) > 1 and parts[-1] in ("kernel", "weight", "w"):
-        parts.pop()
-    return "/".join(parts[len(parts) > 1 and parts[0] == "params" :]) or "params"
-
-
-def _varying_axes(found: dict[Value, set[int]], value: Value) -> set[int]:
-    return set() if value.fill is not None else found.get(value, axes.long_axes(value))
-
-
-class Weights(NamedTuple):
-    """The arrays in `params`, and those that the model closes over."""
-
-    params: list[jax.Array]
-    captured: list[jax.Array]
+    The zeros of ReLUs and of padding are part of the architecture, and are left out.
+    """
+    for op in program.ops:
+        is_structural = op.name in ("max", "pad")
+        yield from (
+            x for x in op.inputs if x.fill is not None and not (is_structural and x.fill == 0)
+        )
+        if op.primitive is not None:
+            parts = jax.tree.leaves(op.signature)
+            yield from (x for part in parts if isinstance(part, Program) for x in _numbers(part))
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
-    """A program from the arrays in `params` and a batch to logits."""
+class Model(Roles):
+    """A model, with its composites as single operations and without a final softmax.
 
-    program: Program
-    paths: tuple[str, ...]
+    Models compare by their traced programs, so what is compiled for one serves an equal one.
+
+    Attributes:
+        traced: The program as it was traced.
+        scopes: The module paths of its operations on closed-over arrays, which name such layers.
+        setting_bits: The bits of the Python numbers in `params`.
+        traced_logits: The logits in `traced`, perhaps in another shape.
+        final: The name of the softmax, log-softmax or sigmoid that was cut off, if one was.
+        places: Where the examples lie in each value that is sure to keep them apart.
+    """
+
+    traced: Program
+    scopes: tuple[str, ...]
+    setting_bits: int
+    traced_logits: Value = dataclasses.field(compare=False)
+    final: str | None = dataclasses.field(compare=False)
+    places: Mapping[Value, Place] = dataclasses.field(compare=False)
 
     @property
-    def input(self) -> Value:
-        return self.program.inputs[-1]
+    def keeps_examples_apart(self) -> bool:
+        """Whether each example's logits are sure to depend on that example alone."""
+        return self.output in self.places or self.output not in self.data
+
+    @functools.cached_property
+    def is_half_precision(self) -> bool:
+        """Whether the model rounds anything to fewer bits than float32 has."""
+        return any(replay.is_narrow(x.dtype) for op in self.traced.ops for x in op.outputs)
+
+    @functools.cached_property
+    def numbers(self) -> tuple[Value, ...]:
+        """The numbers in the model's code. Any of them might have been fitted."""
+        return tuple(_numbers(self.program))
 
     @property
-    def output(self) -> Value:
-        return self.program.outputs[0]
+    def number_bits(self) -> int:
+        """What it takes to write down the `numbers`: each distinct one, and an index for each."""
+        distinct = {x.fill: max(32, 8 * x.dtype.itemsize) for x in self.numbers}
+        if not distinct:
+            return 0
+        count, index = (math.ceil(math.log2(len(x))) for x in (self.numbers, distinct))
+        return count + sum(distinct.values()) + index * len(self.numbers)
 
     @property
-    def batch_size(self) -> int:
-        return self.input.shape[0]
+    def closes_over_numbers(self) -> bool:
+        """Whether anything outside `params` could change the model's weights."""
+        return bool(self.program.captured or self.numbers)
 
-    @functools.cached_property
-    def data(self) -> set[Value]:
-        """The values that depend on the batch."""
-        return self.program.downstream([self.input])
+    def to_logits(self, outputs: jax.Array) -> jax.Array:
+        """Logits with the model's margins, from what its `apply_fn` returned."""
+        if self.final in (None, "log_softmax"):
+            return outputs
+        outputs = jnp.asarray(outputs, jnp.float32)
+        if self.final == "softmax":
+            return jnp.log(jnp.maximum(outputs, jnp.finfo(jnp.float32).tiny))
+        limits = jnp.finfo(jnp.float32)
+        return jax.scipy.special.logit(jnp.clip(outputs, limits.tiny, 1 - limits.epsneg))
 
-    @functools.cached_property
-    def learned(self) -> set[Value]:
-        """The values that depend on `params`, and not on the batch."""
-        return self.program.downstream(self.program.inputs[:-1]) - self.data
+    def _given(self, weights: Weights, leaves: Sequence[jax.Array]) -> dict[Value, jax.Array]:
+        arrays = (*weights.captured, *weights.params, *leaves)
+        return dict(zip((*self.traced.captured, *self.traced.inputs), arrays, strict=False))
 
-    @functools.cached_property
-    def captured(self) -> set[Value]:
-        """The values that depend on closed-over arrays, and not on the batch."""
-        return self.program.downstream(self.program.captured) - self.data
+    def evaluation(
+        self, weights: Weights, leaves: Sequence[jax.Array] = (), shifts: Sequence[jax.Array] = ()
+    ) -> Evaluation:
+        """The program's values, in float32 or wider and at the highest precision.
 
-    @functools.cached_property
-    def consumers(self) -> dict[Value, list[Op]]:
-        consumers = defaultdict(list)
-        for op in self.program.ops:
-            for value in op.inputs:
-                consumers[value].append(op)
-        return consumers
+        Args:
+            weights: The model's arrays.
+            leaves: The arrays of one batch of `batch_size`. Constants do not need them.
+            shifts: If given, an array for each of the `sources`, of its shape, to add to it.
+        """
+        given = self._given(weights, leaves)
+        unmoved = Evaluation(self.program, given)
+        for source, shift in zip(self.sources, shifts, strict=False):
+            given[source] = unmoved[source].astype(shift.dtype) + shift
+        return Evaluation(self.program, given)
 
-    @functools.cached_property
-    def _varying(self) -> dict[Value, set[int]]:
-        found: dict[Value, set[int]] = {}
-        for op in self.program.ops:
-            if (output := op.outputs[0]) not in self.data:
-                varying = axes.varying_after(op, functools.partial(_varying_axes, found))
-                found[output] = axes.long_axes(output).intersection(varying)
-        return found
+    def compact(self, values: Evaluation, constant: Value) -> jax.Array:
+        """A constant in float32, with size 1 along the axes where it is only repeated."""
+        varying = self.varying_axes(constant)
+        index = tuple(slice(None if axis in varying else 1) for axis in range(len(constant.shape)))
+        array = values[constant][index]
+        return (jnp.abs(array) if constant.is_complex else array).astype(jnp.float32)
 
-    def varying_axes(self, constant: Value) -> set[int]:
-        """The axes along which a value is not merely repeated, whatever the weights."""
-        return _varying_axes(self._varying, constant)
+    def values(
+        self,
+        weights: Weights,
+        leaves: Sequence[jax.Array],
+        wanted: Sequence[Value],
+        shifts: Sequence[jax.Array] = (),
+        *,
+        as_run: bool = False,
+    ) -> list[jax.Array]:
+        """Values of the model, for any multiple of `batch_size` examples.
 
-    def compact(self, values: Evaluation, value: Value) -> jax.Array:
-        """A constant in float32, with size 1 along the axes where it is broadcast."""
-        varying = self.varying_axes(value)
-        index = tuple(slice(None if axis in varying else 1) for axis in range(len(value.shape)))
-        return values[value][index].astype(jnp.float32)
+        A model that may mix its examples gets a batch of copies of each, so that its logits are a
+        function of one example all the same.
 
-    @functools.cached_property
-    def origins(self) -> dict[Value, tuple[int, str]]:
-        """For each learned value, the size and path of the largest array that it comes from."""
-        leaves = zip(self.program.inputs, self.paths, strict=False)
-        origins = {value: (value.size, path) for value, path in leaves}
-        for op in self.program.ops:
-            if op.outputs[0] in self.learned:
-                largest = max(origins[value] for value in op.inputs if value in origins)
-                origins.update(dict.fromkeys(op.outputs, largest))
-        return origins
+        Args:
+            weights: The model's arrays.
+            leaves: The arrays of the batch, each with n examples.
+            wanted: Values that depend on the batch.
+            shifts: If given, an `(n, entries)` array for each of the `sources`, to add to it.
+            as_run: Whether to compute with the model's own dtypes and precision. The wanted values
+                are then those of `traced`.
 
-    def evaluation(self, weights: Weights, data: dict[Value, Any] | None = None) -> Evaluation:
-        inputs = (*self.program.inputs[:-1], *self.program.captured)
-        given = dict(zip(inputs, (*weights.params, *weights.captured), strict=True))
-        return Evaluation(self.program, given | (data or {}))
+        Returns:
+            An `(n, entries)` array for each wanted value. Where it is not known which entries are
+            an example's, a row has those of all its copies.
+        """
+        size, copies = self.batch_size, not self.keeps_examples_apart
 
+        def grouped(array: jax.Array) -> jax.Array:
+            if copies:
+                return jnp.broadcast_to(array[:, None], (len(array), size, *array.shape[1:]))
+            return jnp.reshape(array, (-1, size, *array.shape[1:]))
 
-def batch_like(example: Any) -> jax.ShapeDtypeStruct:
-    """The batch to trace. It has two examples or more, so that mixing them shows."""
-    if not hasattr(example, "shape") or len(example.shape) == 0:
-        raise ValueError("The example must be an array with a leading batch axis.")
-    if jnp.issubdtype(example.dtype, jnp.complexfloating):
-        raise ValueError("Complex inputs are not supported: stack their real and imaginary parts.")
-    shape = (max(example.shape[0], 2), *example.shape[1:])
-    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(example.dtype))
+        def rows(value: Value, array: jax.Array) -> jax.Array:
+            if value in self.places or value in (self.output, self.traced_logits):
+                return self.places.get(value, Place()).rows(array, size)[: 1 if copies else size]
+            return array.reshape(1, -1)
 
+        def of_one_batch(leaves: list[jax.Array], shifts: list[jax.Array]) -> list[jax.Array]:
+            if as_run:
+                values = Evaluation(self.traced, self._given(weights, leaves), replay.bind)
+            else:
+                pairs = zip(self.sources, shifts, strict=False)
+                shaped = [self.places.get(x, Place()).from_rows(s, x.shape) for x, s in pairs]
+                values = self.evaluation(weights, leaves, shaped)
+            return [rows(value, values[value]) for value in wanted]
 
-def read_model(apply_fn: Callable, params: Any, example: Any) -> tuple[Model, Weights]:
-    arrays, skeleton = split(params)
-    arrays = [replicated(array) for array in arrays]
+        results = jax.vmap(of_one_batch)(list(map(grouped, leaves)), list(map(grouped, shifts)))
+        return [result.reshape(len(leaves[0]), -1) for result in results]
 
-    def logits(arrays: list[jax.Array], x: jax.Array) -> jax.Array:
-        output = apply_fn(skeleton.fill(arrays), x)
-        if not (_is_array(output) and output.ndim == 2 and len(output) == len(x)):
-            raise ValueError(
-                f"apply_fn must return logits of shape (n, classes) for a batch of n = {len(x)}, "
-                f"without mixing its examples, but returned {jax.tree.map(jnp.shape, output)}."
-            )
-        return output
-
-    program, captured = trace(logits, arrays, batch_like(example))
-    paths = [path for path, leaf in jax.tree.leaves_with_path(params) if _is_array(leaf)]
-    model = Model(program, tuple(map(_layer_name, paths)))
-    return model, Weights(arrays, [replicated(array) for array in captured])
-
-
-def read_reference(reference: Any, weights: Weights) -> Weights | None:
-    if reference is None:
-        return None
-    arrays, _ = split(reference)
-    if list(map(jnp.shape, arrays)) != list(map(jnp.shape, weights.params)):
-        raise ValueError("The reference must have the same structure and shapes as params.")
-    pairs = zip(arrays, weights.params, strict=True)
-    return weights._replace(params=[replicated(new).astype(old.dtype) for new, old in pairs])
+    def logits(
+        self,
+        weights: Weights,
+        leaves: Sequence[jax.Array],
+        shifts: Sequence[jax.Array] = (),
+        *,
+        as_run: bool = False,
+    ) -> jax.Array:
+        """The logits of a batch, in float32 or wider. The arguments are those of `values`."""
+        wanted = self.traced_logits if as_run else self.output
+        (rows,) = self.values(weights, leaves, [wanted], shifts, as_run=as_run)
+        return rows.reshape(-1, *self.output.shape[1:]).astype(replay.widened(rows.dtype))

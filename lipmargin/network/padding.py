@@ -1,109 +1,115 @@
-"""Reads circular, reflect and edge padding, which reach a jaxpr as slices and concatenations."""
+"""Reads the padding around a convolution that reaches a jaxpr as operations of its own.
 
+Circular, reflect and edge padding come before it, as slices and concatenations. A circular
+transposed convolution wraps its output around afterwards.
+"""
+
+import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from lipmargin.network.axes import after_reshape, only_reshapes
-from lipmargin.network.model import Model
-from lipmargin.tracing.program import Op, Value
+from lipmargin.network.roles import Roles
+from lipmargin.operators.convolution import Axis
+from lipmargin.tracing import host
+from lipmargin.tracing.program import Op, Program, Value, excerpt
+
+Picks = tuple[tuple[int, ...], ...]
+"""For each spatial axis, the position that each padded position is a copy of, or -1 for a zero."""
 
 
-class View(NamedTuple):
-    """A value as the entries of `source` at `picks[i]` along `axes[i]`, with -1 for a zero."""
-
-    source: Value
-    axes: tuple[int, ...]
-    picks: tuple[np.ndarray, ...]
-    route: tuple = ()
-    """The transposes and reshapes on the way, which decide the order of the other axes."""
-
-
-def _rearranged(op: Op, axis: int, picks: np.ndarray) -> np.ndarray:
-    if op.name == "slice":
-        step = op["strides"][axis] if op["strides"] else 1
-        return picks[op["start_indices"][axis] : op["limit_indices"][axis] : step]
-    if op.name == "rev":
-        return picks[::-1] if axis in op["dimensions"] else picks
-    if op.name == "tile":
-        return np.tile(picks, op["reps"][axis])
-    if op.name == "pad":
-        return np.pad(picks, op["padding_config"][axis][:2], constant_values=-1)
-    return np.repeat(picks, op.outputs[0].shape[axis] // len(picks))
-
-
-def _repeated(model: Model, op: Op) -> Value | None:
-    """The operand of a `jnp.repeat`, which is a broadcast and then a reshape."""
-    spread = model.program.producer.get(op.inputs[0])
-    if op.name != "reshape" or spread is None or spread.name != "broadcast_in_dim":
+@functools.lru_cache(256)
+def _picks(program: Program, spatial: tuple[int, ...]) -> Picks | None:
+    """What a program of moves does, if it rearranges each spatial axis and copies nothing else."""
+    numbered = host.positions(program.ops, program.inputs)
+    if numbered is None or not (padded := numbered[program.outputs[0]]).any():
         return None
-    source, kept, shape = spread.inputs[0], spread["broadcast_dimensions"], op.inputs[0].shape
-    if (
-        list(kept) != sorted(kept)
-        or kept[:1] != (0,)
-        or source.shape != tuple(shape[a] for a in kept)
-    ):
+    start = np.unravel_index(np.argmax(padded > 0), padded.shape)
+    unpadded, picks = padded, []
+    for axis in spatial:
+        line = padded[(*start[:axis], slice(None), *start[axis + 1 :])]
+        entries, first, ranks = np.unique(line, return_index=True, return_inverse=True)
+        zeros = int(entries[0] == 0)
+        unpadded = unpadded.take(first[zeros:], axis)
+        picks.append(ranks - zeros)
+    rebuilt = np.pad(unpadded, [(0, int(axis in spatial)) for axis in range(padded.ndim)])
+    for axis, own in zip(spatial, picks, strict=True):
+        rebuilt = rebuilt.take(own, axis)
+    is_copied_once = unpadded.min() > 0 and np.bincount(unpadded.ravel()).max() == 1
+    if not (is_copied_once and np.array_equal(rebuilt, padded)):
         return None
-    merged = tuple(np.multiply.reduceat(shape, kept))
-    return source if only_reshapes(op) and op.outputs[0].shape == merged else None
+    return tuple(tuple(own.tolist()) for own in picks)
 
 
-def _touched(op: Op, operand: Value) -> set[int] | None:
-    """The axes that the operation rearranges, or None if it does more than pick entries."""
-    if op.name == "rev":
-        return set(op["dimensions"])
-    if op.name == "pad":
-        config = np.array(op["padding_config"])
-        plain = op.inputs[1].fill == 0 and config.min() >= 0 and not config[:, 2].any()
-        return set(np.flatnonzero(config.any(axis=1))) if plain else None
-    shape = op.outputs[0].shape
-    if len(shape) != len(operand.shape):
-        return None
-    return {axis for axis, size in enumerate(shape) if size != operand.shape[axis]}
+def _origins(roles: Roles, value: Value) -> Iterator[tuple[Value, list[Op]]]:
+    """The earlier values from which moves alone lead to this one, with those moves."""
+
+    def is_given(x: Value) -> bool:
+        op = roles.program.producer.get(x)
+        return x not in roles.moving or op is None or not op.record.only_moves
+
+    ops, frontier = roles.program.leading_to([value], is_given), {value}
+    for count, op in enumerate(reversed(ops), 1):
+        frontier = frontier.difference(op.outputs) | roles.moving.intersection(op.inputs)
+        if len(frontier) == 1:
+            yield next(iter(frontier)), ops[-count:]
 
 
-def _joined(model: Model, op: Op, axes: tuple[int, ...]) -> View | None:
-    if op["dimension"] not in axes or not model.data.issuperset(op.inputs):
-        return None
-    along = axes.index(op["dimension"])
-    first, *others = parts = [view(model, value, axes) for value in op.inputs]
-    for part in others:
-        across = (i for i in range(len(axes)) if i != along)
-        alike = (part.source, part.axes, part.route) == (first.source, first.axes, first.route)
-        if not (alike and all(np.array_equal(part.picks[i], first.picks[i]) for i in across)):
-            return None
-    joined = np.concatenate([part.picks[along] for part in parts])
-    return first._replace(picks=(*first.picks[:along], joined, *first.picks[along + 1 :]))
+def before(roles: Roles, padded: Value, spatial: tuple[int, ...]) -> tuple[Value, Picks]:
+    """A convolution's input before it was padded or repeated, and what it was made into."""
+    for origin, ops in reversed(list(_origins(roles, padded))):
+        if any(op.outputs[0].size > op.inputs[0].size for op in ops):
+            picks = _picks(excerpt(ops, [origin], [padded])[0], spatial)
+            if picks and any(len(set(own) - {-1}) < len(own) for own in picks):
+                return origin, picks
+    return padded, tuple(tuple(range(padded.shape[axis])) for axis in spatial)
 
 
-def _through(model: Model, op: Op, axes: tuple[int, ...]) -> View | None:
-    operand = _repeated(model, op)
-    if op.name == "concatenate":
-        return _joined(model, op, axes)
-    if operand is not None or op.name in ("slice", "rev", "tile", "pad"):
-        operand = operand or op.inputs[0]
-        touched = _touched(op, operand)
-        if touched is None or not touched <= set(axes) or operand not in model.data:
-            return None
-        inner = view(model, operand, axes)
-        picks = (_rearranged(op, *pair) for pair in zip(axes, inner.picks, strict=True))
-        return inner._replace(picks=tuple(picks))
-    moved: tuple[int, ...] | None
-    if op.name == "transpose":
-        moved = tuple(op["permutation"][axis] for axis in axes)
-    elif op.name == "convert_element_type":
-        moved = axes if jnp.issubdtype(op.outputs[0].dtype, jnp.floating) else None
-    else:
-        moved = after_reshape(op.outputs[0], op.inputs[0], axes) if only_reshapes(op) else None
-    if moved is None:
-        return None
-    inner = view(model, op.inputs[0], moved)
-    return inner._replace(route=(*inner.route, op.settings))
+class _Wrap(NamedTuple):
+    """Position p is added to position `(p + shift) % period`."""
+
+    shift: int
+    period: int
 
 
-def view(model: Model, value: Value, axes: tuple[int, ...]) -> View:
-    """Follows a value back through all that only picks entries along these spatial axes."""
-    op = model.program.producer.get(value)
-    found = None if op is None else _through(model, op, axes)
-    return found or View(value, axes, tuple(np.arange(value.shape[axis]) for axis in axes))
+def _wrapped_axis(axis: Axis, wrap: _Wrap) -> Axis | None:
+    """The axis of a convolution that does the same as this one and the wrap together."""
+    reads = axis.reads()
+    outputs, taps = np.nonzero(reads >= 0)
+    targets = (outputs + wrap.shift) % wrap.period
+    line = np.full(wrap.period + (axis.taps - 1) * axis.dilation, -1)
+    line[targets + taps * axis.dilation] = reads[outputs, taps]
+    joined = Axis(axis.size, axis.taps, 1, axis.dilation, gather=tuple(line.tolist()))
+    expected = np.full((wrap.period, axis.taps), -1)
+    expected[targets, taps] = reads[outputs, taps]
+    has_no_collision = np.sum(expected >= 0) == len(taps)
+    return joined if has_no_collision and np.array_equal(joined.reads(), expected) else None
+
+
+def after(
+    roles: Roles, output: Value, spatial: tuple[int, ...], axes: list[Axis]
+) -> tuple[Value, list[Axis]]:
+    """A convolution's output and axes, after any zero padding that is then wrapped around."""
+
+    def next_op(value: Value, name: str) -> Op | None:
+        consumers = roles.program.consumers[value]
+        return consumers[0] if [op.name for op in consumers] == [name] else None
+
+    value, shifts = output, [0] * len(output.shape)
+    if (pad := next_op(output, "pad")) and pad.inputs[1].fill == 0:
+        config = np.array(pad["padding_config"])
+        if config.min() >= 0 and not config[:, 2].any() and not np.delete(config, spatial, 0).any():
+            value, shifts = pad.outputs[0], config[:, 0].tolist()
+    unwrapped = value
+    while (split := next_op(value, "reshape")) and (total := next_op(*split.outputs, "reduce_sum")):
+        (axis, *others), shape, parts = total["axes"], value.shape, split.outputs[0].shape
+        splits_one_axis = parts[:axis] + parts[axis + 2 :] == shape[:axis] + shape[axis + 1 :]
+        if others or axis not in spatial or len(parts) != len(shape) + 1 or not splits_one_axis:
+            break
+        value = total.outputs[0]
+    if value == unwrapped:
+        return output, axes
+    wraps = (_Wrap(shifts[axis], value.shape[axis]) for axis in spatial)
+    joined = list(filter(None, map(_wrapped_axis, axes, wraps)))
+    return (value, joined) if len(joined) == len(axes) else (output, axes)

@@ -1,47 +1,19 @@
-"""A user's linear function as an operator, replayed in float32 at the highest precision."""
+"""Any linear program as an operator, replayed in float32 at the highest precision."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from lipmargin.operators import linear
-from lipmargin.tracing.program import Evaluation, Op, Program, trace
-
-
-def _widened(x: Any) -> Any:
-    return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-
-def _convolve(op: Op, x: jax.Array, kernel: jax.Array, **overrides: Any) -> list[jax.Array]:
-    """The convolution with channels last, the only layout that is fast in a loop on a CPU."""
-    lhs, rhs, out = op["dimension_numbers"]
-    last, spatial = x.ndim - 1, tuple(range(x.ndim - 2))
-    channels_last = (0, last, *(axis + 1 for axis in spatial))
-    layout = lax.ConvDimensionNumbers(channels_last, (last, last - 1, *spatial), channels_last)
-    x, kernel = x.transpose(lhs[0], *lhs[2:], lhs[1]), kernel.transpose(*rhs[2:], rhs[1], rhs[0])
-    (y,) = op.bind(x, kernel, dimension_numbers=layout, **overrides)
-    return [y.transpose(np.argsort([out[0], *out[2:], out[1]]))]
-
-
-def _bind_precisely(op: Op, *arrays: Any) -> Sequence[jax.Array]:
-    inputs, floating = (
-        [_widened(x) for x in arrays],
-        jnp.issubdtype(op.outputs[0].dtype, jnp.floating),
-    )
-    precise = {"precision": (lax.Precision.HIGHEST,) * 2, "preferred_element_type": None}
-    if op.name == "conv_general_dilated":
-        return _convolve(op, inputs[0], inputs[1], **precise)
-    if op.name == "dot_general":
-        return op.bind(*inputs, **precise)
-    if op.name == "convert_element_type" and floating:
-        return op.bind(*inputs, new_dtype=np.dtype("float32"))
-    return op.bind(*inputs)
+from lipmargin.tracing.flattening import trace
+from lipmargin.tracing.program import Op, Program, Value
+from lipmargin.tracing.replay import Evaluation, widened
 
 
 def _terms(op: Op) -> int:
@@ -60,46 +32,86 @@ def _terms(op: Op) -> int:
     return 1
 
 
+def _real_size(value: Value) -> int:
+    return 2 * value.size if value.is_complex else value.size
+
+
+def _shaped(flat: jax.Array, value: Value) -> jax.Array:
+    """The array for a value, from its entries. A complex one has its real parts first."""
+    if value.is_complex:
+        flat = lax.complex(*jnp.split(flat, 2))
+    return flat.reshape(value.shape).astype(widened(value.dtype))
+
+
+def _flat(array: jax.Array) -> jax.Array:
+    parts = [array.real, array.imag] if jnp.iscomplexobj(array) else [array]
+    return jnp.concatenate([jnp.ravel(part).astype(jnp.float32) for part in parts])
+
+
 @dataclasses.dataclass(frozen=True)
 class LinearFunction:
-    """An operator whose weights are the arrays that the function closes over."""
+    """A program that is linear in its inputs, from all their entries to those of its outputs.
+
+    Its weights are the arrays for the program's `captured` values.
+
+    Attributes:
+        program: The program.
+    """
 
     program: Program
     batches_well = False
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.program.inputs[0].size, self.program.outputs[0].size
+        """The sizes of its input and its output."""
+        inputs, outputs = self.program.inputs, self.program.outputs
+        return sum(map(_real_size, inputs)), sum(map(_real_size, outputs))
 
     @property
     def terms(self) -> int:
+        """The most terms that it or its adjoint sums for one output."""
         varying = self.program.downstream(self.program.inputs)
         return sum(_terms(op) for op in self.program.ops if op.outputs[0] in varying)
 
     def apply(self, weights: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+        """A x, for a flat float32 vector."""
         program = self.program
-        given = dict(zip((*program.inputs, *program.captured), (x, *weights), strict=True))
-        return _widened(Evaluation(program, given, _bind_precisely)[program.outputs[0]])
+        parts = jnp.split(x, np.cumsum([_real_size(value) for value in program.inputs])[:-1])
+        arrays = (*map(_shaped, parts, program.inputs), *weights)
+        given = dict(zip((*program.inputs, *program.captured), arrays, strict=True))
+        values = Evaluation(program, given)
+        return jnp.concatenate([_flat(values[output]) for output in program.outputs])
 
     def adjoint(self, weights: Sequence[jax.Array], y: jax.Array) -> jax.Array:
-        like = jax.ShapeDtypeStruct(self.shape[:1], jnp.float32)
+        """A^T y, for a flat float32 vector.
+
+        Raises:
+            ValueError: If the program is not linear, or even affine.
+        """
+        like = jnp.zeros_like(y, shape=self.shape[:1])
         try:
             transpose = jax.linear_transpose(lambda x: self.apply(weights, x), like)
             program, captured = trace(transpose, y)
         except (NotImplementedError, AssertionError, TypeError) as error:
             raise ValueError(f"The function is not linear in its input: {error}") from error
+        # Replaying the transpose puts its convolutions into the layout that is fast.
         return LinearFunction(program).apply(captured, y)
 
 
-def read(function: Callable, example: Any) -> tuple[LinearFunction, list[jax.Array]]:
-    """The operator of a function on arrays like `example`, and its weights."""
-    shape, dtype = np.shape(example), jnp.result_type(example)
+def read(
+    function: Callable, example: ArrayLike | jax.ShapeDtypeStruct
+) -> tuple[LinearFunction, list[jax.Array]]:
+    """The operator of a function on real arrays like `example`, and its weights.
+
+    Raises:
+        ValueError: If the example or the function's results are complex.
+    """
+    dtype = jnp.result_type(example)
     linear.real_float32(np.zeros((), dtype))
     dtype = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.float32
 
-    def on_vectors(x: jax.Array) -> jax.Array:
-        outputs = jax.tree.leaves(function(x.reshape(shape).astype(dtype)))
-        return jnp.concatenate([linear.real_float32(y).ravel() for y in outputs])
+    def real_outputs(x: jax.Array) -> list[jax.Array]:
+        return [linear.real_float32(y) for y in jax.tree.leaves(function(x))]
 
-    program, weights = trace(on_vectors, jax.ShapeDtypeStruct((math.prod(shape),), jnp.float32))
+    program, weights = trace(real_outputs, jax.ShapeDtypeStruct(np.shape(example), dtype))
     return LinearFunction(program), weights

@@ -125,7 +125,7 @@ def test_with_64_bit_types():
 @pytest.mark.parametrize(
     "model, message",
     [
-        (lambda w, x: (x @ w)[:, 0], r"shape \(n, classes\)"),
+        (lambda w, x: (x @ w).sum(), r"shape \(n, classes\)"),
         (lambda w, x: (x @ w, w), r"shape \(n, classes\)"),
         (lambda w, x: jnp.tanh(x), "no layers"),
         (lambda w, x: x @ (1j * w), "no layers"),
