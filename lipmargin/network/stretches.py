@@ -96,7 +96,8 @@ class Stretches:
     def __init__(self, model: Model, layer_outputs: Collection[Value]) -> None:
         self._model = model
         # The continuous inputs are one vector, so a stretch may start from several of them.
-        self._origin = dict.fromkeys(model.continuous_inputs, model.continuous_inputs[0])
+        inputs = model.continuous_inputs
+        self._origin = dict.fromkeys(inputs, inputs[0]) if inputs else {}
         self._chains: dict[Value, _Chain | None] = {}
         for op in model.program.ops:
             inputs = [value for value in op.inputs if value in model.moving]

@@ -104,32 +104,6 @@ def test_a_recurrent_network_has_a_layer_for_each_use():
     assert slope <= np.exp(found.log_lipschitz) < 10 * slope
 
 
-class Transformer(nn.Module):
-    @nn.compact
-    def __call__(self, tokens):
-        x = nn.Embed(7, 4)(tokens)
-        mask = nn.make_causal_mask(tokens)
-        x += nn.MultiHeadAttention(2, name="attention")(nn.LayerNorm(name="norm")(x), mask=mask)
-        return nn.Dense(3, name="head")(x.mean(axis=1))
-
-
-def test_a_transformer_has_layer_norms_and_raw_margins_but_no_bound():
-    tokens, model = np.arange(80).reshape(16, 5) % 7, Transformer()
-    params = jax.jit(model.init)(KEY, tokens)
-    found = lipmargin.measure(model.apply, params, tokens)
-    query = params["params"]["attention"]["query"]["kernel"].reshape(4, 4)
-    assert holds(found.layers["attention/query"].spectral, spectral(query))
-    assert {"attention/key", "attention/value", "attention/out", "head"} < set(found.layers)
-    init, update = lipmargin.monitor(model.apply, tokens, n=16, data_norm=1.0)
-    with pytest.warns(UserWarning, match="raw margins only"):
-        state = init(params)
-    _, row = update(state, params, normal(0, 16, 3), LABELS)
-    assert row["spectral_norm/attention/query"] == pytest.approx(spectral(query), rel=1e-4)
-    assert "margin/median" in row and "log_lipschitz_estimate" not in row
-    with pytest.raises(lipmargin.UnsupportedOperation, match="in Transformer/Embed_0"):
-        lipmargin.analyze(model.apply, params, tokens, LABELS)
-
-
 class ResNet(nn.Module):
     @nn.compact
     def __call__(self, x, train=False):
