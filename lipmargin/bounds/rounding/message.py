@@ -1,0 +1,110 @@
+"""The message that the rounding bound pays for: every number that the model computes with."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from lipmargin.bounds.rounding import arrays, code
+from lipmargin.network.model import Model
+from lipmargin.network.weights import Weights
+
+_SEES_SIGNED_ZEROS = ("bitcast_convert_type", "atan2")
+
+
+class TrainedArray(NamedTuple):
+    """An array of `params` that the logits depend on, and that is not equal to its reference.
+
+    Attributes:
+        name: Its path.
+        values: The array, on the host.
+        reference: Its reference, if there is one.
+        exact_bits: What it takes to write it without loss.
+    """
+
+    name: str
+    values: np.ndarray
+    reference: np.ndarray | None
+    exact_bits: float
+
+
+class Message:
+    """The lengths of a model's parts when they are written exactly.
+
+    Args:
+        model: The model.
+        weights: Its arrays.
+        reference: The arrays that the reader already has, if any.
+        fitted_bits: The bits of what was fitted to the sample outside the model.
+
+    Attributes:
+        trained: By their places in `weights.params`, the arrays that have to be written.
+    """
+
+    def __init__(
+        self, model: Model, weights: Weights, reference: Weights | None, fitted_bits: float
+    ) -> None:
+        self._signs_count = any(op.name in _SEES_SIGNED_ZEROS for op in model.program.ops)
+        is_read = set(model.arrays_behind(model.output))
+        places = [i for i, value in enumerate(model.params) if value in is_read]
+        self.trained: dict[int, TrainedArray] = {}
+        for i in places:
+            values = _on_host(weights.params[i])
+            origin = None if reference is None else _on_host(reference.params[i])
+            if values.size and (origin is None or not arrays.is_same(values, origin)):
+                bits = self._exact_bits(values, origin)
+                self.trained[i] = TrainedArray(model.paths[i], values, origin, bits)
+
+        captured = (_on_host(array) for array in weights.captured if array.size)
+        numbers = (value.fill for value in model.numbers if value.fill is not None)
+        self._other_bits = {
+            "(flags)": 0 if reference is None else code.flags_bits(len(self.trained), len(places)),
+            "(closed over)": sum(self._exact_bits(array, None) for array in captured),
+            "(numbers)": code.numbers_bits(numbers) + model.setting_bits,
+            "(fitted)": fitted_bits,
+        }
+
+    def parts(self, rounded_bits: Mapping[int, float], theta: np.ndarray) -> dict[str, float]:
+        """The nats of each part, by name.
+
+        Args:
+            rounded_bits: The lengths of the arrays that are rounded, by their places.
+            theta: Theta's coefficients.
+        """
+        bits: dict[str, float] = collections.defaultdict(float)
+        for place, array in self.trained.items():
+            bits[array.name] += rounded_bits.get(place, array.exact_bits)
+        bits |= self._other_bits | {"(theta)": _theta_bits(theta)}
+        return {name: float(length) * math.log(2) for name, length in bits.items() if length}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of weights in each trained array, by name."""
+        sizes: collections.Counter[str] = collections.Counter()
+        for array in self.trained.values():
+            sizes[array.name] += array.values.size
+        return dict(sizes)
+
+    def _exact_bits(self, array: np.ndarray, reference: np.ndarray | None) -> float:
+        bits = arrays.exact_bits(array, reference)
+        if self._signs_count and arrays.is_real(array):
+            # The codes take -0.0 for 0.0, but this program might tell them apart.
+            is_negative = np.signbit(array[array == 0])
+            bits += code.flags_bits(int(is_negative.sum()), is_negative.size)
+        return bits
+
+
+def _on_host(array: jax.Array) -> np.ndarray:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array)
+
+
+def _theta_bits(coefficients: np.ndarray) -> float:
+    nonzero = coefficients[coefficients != 0].tolist()
+    if not nonzero:
+        return 1
+    flags = code.flags_bits(len(nonzero), coefficients.size)
+    return 1 + flags + sum(map(code.number_bits, nonzero))
