@@ -96,6 +96,13 @@ def test_an_interrupted_conversion_leaves_no_cache(tfds, config, tmp_path, monke
     assert len(data.load(config).x_train) == 24
 
 
+def test_folders_may_have_any_name(tfds, config, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "наборы [1]"))
+    config.data_dir = str(tmp_path / "кэш [2]")
+    config.dataset = register(tfds, "tiny_anywhere", {"train": pairs(range(30))})
+    assert len(data.load(config).x_train) == 24
+
+
 def test_validation_stands_in_for_a_test_split_with_secret_labels(tfds, config):
     splits = {"train": pairs(range(9)), "test": [(IMAGES[0], -1)], "validation": pairs([10, 11])}
     config.dataset = register(tfds, "tiny_secret", splits)
