@@ -106,7 +106,7 @@ def rounding_bound_says_something(run: Run) -> bool:
 def finish(ax: Axes, x_label: str, measure: str, runs: Sequence[Run]) -> None:
     """Makes the y axis that of `measure`, and notes how many runs have no value for it."""
     name, log_scale, _ = describe(measure)
-    if log_scale:
+    if log_scale or (not measure.endswith("error") and scales.spans_decades(ax)):
         scales.use_log_scale(ax, "y")
     else:
         scales.use_plain_ticks(ax.yaxis)

@@ -70,12 +70,12 @@ def plot_certified_accuracy(ax: Axes, reports: Labelled[Report], *, ordered: boo
         np.asarray(report.test_certified_radii if on_test else report.certified_radii)
         for _, _, report in shown
     ]
-    is_log = _are_far_apart(radii)
+    start = _first_radius(radii)
     for (label, color, _), values in zip(shown, radii, strict=True):
-        grid = _grid([values], is_log)
+        grid = _grid([values], start)
         lines.draw(ax, grid, certified_accuracy(values, grid), label, color=color)
     which = "test" if on_test else "training"
-    _finish_radii(ax, is_log, f"certified {which} accuracy")
+    _finish_radii(ax, start > 0, f"certified {which} accuracy")
 
 
 def plot_attack_distances(ax: Axes, reports: Labelled[Report], *, ordered: bool = False) -> None:
@@ -99,16 +99,16 @@ def plot_attack_distances(ax: Axes, reports: Labelled[Report], *, ordered: bool 
     ]
     if not shown:
         raise ValueError("no report has attack distances: make them with analyze(..., tight=True)")
-    is_log = _are_far_apart([values for _, _, both in shown for values in both])
+    start = _first_radius([values for _, _, both in shown for values in both])
     for label, color, both in shown:
-        grid = _grid(both, is_log)
+        grid = _grid(both, start)
         certified, unbroken = ((values[:, None] > grid).mean(axis=0) for values in both)
         lines.draw(ax, grid, certified, label, color=color)
         lines.draw(ax, grid, unbroken, f"{label}: attacked", listed=False, color=color, **_DASHED)
         ax.fill_between(grid, certified, unbroken, color=color, alpha=0.12, linewidth=0)
     lines.explain(ax, "certified")
     lines.explain(ax, "not broken by the attack", **_DASHED)
-    _finish_radii(ax, is_log, "accuracy on a training sample")
+    _finish_radii(ax, start > 0, "accuracy on a training sample")
 
 
 def has_constant(report: Report) -> bool:
@@ -127,20 +127,22 @@ def _positive(distances: np.ndarray) -> np.ndarray:
     return distances[np.isfinite(distances) & (distances > 0)].astype(float)
 
 
-def _are_far_apart(samples: Sequence[np.ndarray]) -> bool:
-    """Whether one sample's curve would hug the edge of a linear axis that shows another."""
-    medians = [np.median(values) for values in map(_positive, samples) if values.size]
-    return bool(medians) and max(medians) > 20 * min(medians)
+def _first_radius(samples: Sequence[np.ndarray]) -> float:
+    """Where the axis starts: at 0 if it is linear, and above 0 if it has to be logarithmic.
+
+    It has to be where one sample's curve would hug the edge of an axis that shows another.
+    """
+    positive = [values for values in map(_positive, samples) if values.size]
+    medians = [np.median(values) for values in positive]
+    if not medians or max(medians) <= 20 * min(medians):
+        return 0.0
+    return min(float(np.quantile(values, 0.01)) for values in positive) / 3
 
 
-def _grid(samples: Sequence[np.ndarray], is_log: bool) -> np.ndarray:
-    """The radii at which to draw the curves of these distances."""
-    values = _positive(np.concatenate(samples))
-    if not is_log:
-        return np.linspace(0, values.max(initial=0), _POINTS)
-    if not values.size:
-        return values
-    return np.geomspace(np.quantile(values, 0.01) / 3, values.max(), _POINTS)
+def _grid(samples: Sequence[np.ndarray], start: float) -> np.ndarray:
+    """The radii at which to draw the curves of these distances, from `_first_radius` on."""
+    stop = _positive(np.concatenate(samples)).max(initial=start)
+    return np.geomspace(start, stop, _POINTS) if start > 0 else np.linspace(0, stop, _POINTS)
 
 
 def _finish_radii(ax: Axes, is_log: bool, y_label: str) -> None:

@@ -33,6 +33,13 @@ def use_log_scale(ax: Axes, which: str) -> None:
     use_plain_ticks(axis)
 
 
+def spans_decades(ax: Axes) -> bool:
+    """Whether all that is drawn is positive, and so spread that a linear y axis would hide some."""
+    values = np.concatenate([[], *(np.asarray(line.get_ydata()) for line in lines.drawn(ax))])
+    values = values[np.isfinite(values)]
+    return values.size > 0 and 0 < 1000 * values.min() < values.max()
+
+
 def use_plain_ticks(axis: Axis) -> None:
     """Makes each tick read in full, as in 0.02 or 3·10⁻⁵, with no factor in a corner."""
     axis.set_major_formatter(_PlainTicks())

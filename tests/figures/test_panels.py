@@ -212,3 +212,12 @@ def test_attack_distances_stand_beside_the_samples_radii(radii, scale, ax, make_
         assert (y[0], x[-1]) == (0.75, 5)
     with pytest.raises(ValueError, match="tight=True"):
         figures.plot_attack_distances(ax, {"a": make_report([1])})
+
+
+def test_values_that_are_decades_apart_get_a_log_axis(ax, make_run, make_report, tmp_path):
+    runs = [make_run(tmp_path / f"{i}", lipschitz=1e5**i, l2=i) for i in (1, 2)]
+    figures.plot_sweep(ax, runs, "l2", "normalized_margin")
+    figures.plot_certified_accuracy(ax, {run.path.name: run.report() for run in runs})
+    assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
+    assert curve(ax, "1")[:, 0].tolist() == curve(ax, "2")[:, 0].tolist()
+    assert curve(ax, "2")[1, 0] == 0.75
