@@ -1,34 +1,30 @@
-"""Intervals that hold the norms of operators, each by the method that suits it."""
+"""Intervals that hold the spectral norms of operators, each by the methods that suit it."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin.norms import certificate, lanczos
-from lipmargin.numerics import scaling, stacks
-from lipmargin.operators.diagonal import Diagonal
-from lipmargin.operators.protocol import Operator, from_smaller_side
+from lipmargin.norms import choice, lanczos
+from lipmargin.norms.method import Interval, Request, Stack
+from lipmargin.numerics import scaling
+from lipmargin.numerics.stacks import over
+from lipmargin.operators.linear import Linear
+from lipmargin.operators.protocol import HasClosedForm, Operator, OperatorWeights
 
 SMALLEST_DELTA = 1e-7
+"""Below this, the start's component that an upper end counts on would drown in rounding."""
+
 _PRIVATE_SEED = 0x6C69706D
-_LARGEST_DIRECT = 32
-_SQUARINGS = 22
-
-
-class Interval(NamedTuple):
-    """`lower` is below the norm, and `upper` above it except with probability delta."""
-
-    lower: jax.Array
-    upper: jax.Array
+_ADJOINT_RTOL = 1e-3
 
 
 def check_tolerances(rtol: float, delta: float) -> None:
+    """Raises `ValueError` unless an interval can be asked for with these settings."""
     if not 0 < rtol < math.inf:
         raise ValueError(f"rtol must be positive and finite, but is {rtol}.")
     if not SMALLEST_DELTA <= delta < 1:
@@ -41,81 +37,86 @@ def gaussians(
     """The two random vectors that `of_stacks` needs for these operators.
 
     They are independent of anything else drawn from `key`, such as the weights themselves.
+
+    Args:
+        key: A JAX random key, or `None` for a fixed draw that compiles nothing.
+        operators: The operators to be measured. There may be none.
+        stream: Different numbers give independent draws from one key.
+
+    Returns:
+        A float32 array with two rows, as long as the largest of the operators' smaller sides.
     """
-    shape = 2, max(min(operator.shape) for operator in operators)
+    shape = 2, max((min(operator.shape) for operator in operators), default=1)
     if key is None:
         return np.random.default_rng(_PRIVATE_SEED + stream).standard_normal(shape, np.float32)
     return jax.random.normal(jax.random.fold_in(key, _PRIVATE_SEED + stream), shape, jnp.float32)
 
 
-def _small_gram(operator: Operator, weights: Any) -> tuple[jax.Array, jax.Array]:
-    """The Gram matrix of the operator times a scale, padded to one size for all, and the scale."""
-    product, _ = from_smaller_side(operator, weights)
-    matrix = jax.vmap(product)(jnp.eye(min(operator.shape), dtype=jnp.float32))
-    scale = scaling.unit_scale(matrix)
-    gram = jnp.inner(matrix * scale, matrix * scale, precision="highest")
-    return jnp.pad(gram, (0, _LARGEST_DIRECT - len(gram))), scale
-
-
-def _by_squaring(gram: jax.Array, scale: jax.Array) -> jax.Array:
-    """The operator's norm, to rounding, from the norms of its Gram matrix's powers."""
-
-    def square(power: jax.Array, exponent: Any) -> tuple[jax.Array, jax.Array]:
-        power, norm = scaling.normalize(power)
-        return jnp.dot(power, power, precision="highest"), norm**exponent
-
-    exponents = 0.5 ** np.arange(1, _SQUARINGS + 1, dtype=np.float32)
-    return jnp.prod(lax.scan(square, gram, exponents)[1]) / scale
-
-
-def _of_small(operators: Sequence[Operator], weights: Sequence[Any]) -> list[tuple]:
-    pairs = zip(operators, weights, strict=True)
-    grams = [stacks.over(functools.partial(_small_gram, op), stack) for op, stack in pairs]
-    norms = stacks.over(_by_squaring, *stacks.join(grams))
-    return stacks.split((norms, norms, jnp.full(norms.shape, _LARGEST_DIRECT)), grams)
-
-
-def _of_large(
-    randomness: jax.Array,
-    rtol: float,
-    delta: float,
-    operators: Sequence[Operator],
-    weights: Sequence[Any],
-) -> list[tuple]:
-    slacks = [scaling.rounding_allowance(operator.terms) for operator in operators]
-    left = [max(rtol - 2.01 * slack * (1 + rtol), min(rtol, slack) / 4, 2e-6) for slack in slacks]
-    return stacks.split(certificate.ends(operators, weights, randomness, left, delta), weights)
-
-
-def _widened(lower: jax.Array, upper: jax.Array, terms: int) -> Interval:
-    slack = scaling.rounding_allowance(terms)
-    return Interval(lower / (1 + slack), upper * (1 + slack))
-
-
 def of_stacks(
     operators: Sequence[Operator],
-    weights: Sequence[Any],
+    weights: Sequence[OperatorWeights],
     randomness: jax.Array,
     rtol: float,
     delta: float,
 ) -> list[Interval]:
-    """The norms of each operator with its stack of weights, from `gaussians`."""
-    found: dict[int, Interval] = {}
-    small: list[int] = []
-    large: list[int] = []
-    for i, operator in enumerate(operators):
-        if isinstance(operator, Diagonal):
-            exact = jax.vmap(operator.spectral_norm)(weights[i])
-            found[i] = _widened(exact, exact, 1)
-        else:
-            (small if min(operator.shape) <= _LARGEST_DIRECT else large).append(i)
-    of_large = functools.partial(_of_large, randomness, rtol, delta)
-    for method, chosen in (_of_small, small), (of_large, large):
-        if not chosen:
-            continue
-        fixed = lax.stop_gradient([weights[i] for i in chosen])
-        results = method([operators[i] for i in chosen], fixed)
-        for i, (lower, upper, steps) in zip(chosen, results, strict=True):
-            ends = _widened(lower, upper, operators[i].terms)
-            found[i] = lanczos.with_cold_gradient(operators[i], weights[i], 2 * steps.max(), ends)
-    return [found[i] for i in range(len(operators))]
+    """Intervals for the spectral norms of many layers.
+
+    A lower end is never above its upper end. If the steps themselves show that an upper end was too
+    low, it is infinity. If a weight is NaN, or an operator's adjoint is wrong, both ends are NaN.
+
+    Args:
+        operators: One for each stack.
+        weights: For each operator, its layers' weights along a leading axis.
+        randomness: From `gaussians`.
+        rtol: An interval is narrow enough once `upper <= (1 + rtol) * lower`.
+        delta: For each layer, the chance that its upper end is too low.
+
+    Returns:
+        For each operator, an `Interval` of arrays of shape `(layers,)`. Their gradients hold the
+        top singular vectors fixed.
+
+    >>> operators, kernels = [Linear(2, 1)], [jnp.array([[[3.0], [4.0]]])]
+    >>> (ends,) = of_stacks(operators, kernels, gaussians(None, operators), 1e-3, 1e-6)
+    >>> bool(ends.lower[0] <= 5 <= ends.upper[0])
+    True
+    """
+    stacks, request = choice.smallest_stacks(operators, weights), Request(rtol, delta, randomness)
+    plans = [choice.methods_for(stack.operator) for stack in stacks]
+    ends = [_unknown(stack.depth) for stack in stacks]
+    for method in choice.METHODS:
+        if chosen := [i for i, plan in enumerate(plans) if method in plan]:
+            better = method.intervals(
+                [stacks[i] for i in chosen], [ends[i] for i in chosen], request
+            )
+            for i, interval in zip(chosen, better, strict=True):
+                ends[i] = interval
+    return list(map(_made_safe, stacks, ends))
+
+
+def _unknown(depth: int) -> Interval:
+    return Interval(jnp.zeros(depth, jnp.float32), jnp.full(depth, jnp.inf, jnp.float32))
+
+
+def _made_safe(stack: Stack, ends: Interval) -> Interval:
+    """Widens the ends for rounding, and withdraws those that are shown to be wrong."""
+    operator, weights = stack
+    widening = 1 + scaling.rounding_allowance(operator.terms)
+    lower, upper = ends.lower / widening, ends.upper * widening
+    # A lower end is attained by some vector. So if the ends cross, the upper one had bad luck.
+    upper = jnp.where(lower > upper, jnp.inf, upper)
+    # A layer's adjoint is written in this package. A function's comes from rules that may be wrong.
+    if isinstance(operator, Linear | HasClosedForm):
+        return Interval(lower, upper)
+    is_wrong = over(functools.partial(_has_wrong_adjoint, operator), lax.stop_gradient(weights))
+    return Interval(jnp.where(is_wrong, jnp.nan, lower), jnp.where(is_wrong, jnp.nan, upper))
+
+
+def _has_wrong_adjoint(operator: Operator, weights: OperatorWeights) -> jax.Array:
+    """Whether <A x, y> and <x, A^T y> differ by more than rounding, for one pair of vectors."""
+    x, y = jnp.split(lanczos.noise(sum(operator.shape)), operator.shape[:1])
+    image = operator.apply(weights, x)
+    scale = scaling.unit_scale(image)
+    forward, backward = scale * image * y, scale * operator.adjoint(weights, y) * x
+    # The terms have random signs, so the size of each sum is about the l2 norm of its terms.
+    size = scaling.norm(forward) + scaling.norm(backward)
+    return jnp.abs(forward.sum() - backward.sum()) > _ADJOINT_RTOL * size

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +9,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from lipmargin.norms import intervals, lanczos
-from lipmargin.norms.intervals import Interval
+from lipmargin.norms.method import Interval
 from lipmargin.numerics import scaling, stacks
+from lipmargin.numerics.stacks import Tree
 from lipmargin.operators import function, linear
-from lipmargin.operators.protocol import Operator
+from lipmargin.operators.protocol import Operator, OperatorWeights
+
+Example = ArrayLike | jax.ShapeDtypeStruct
 
 
-def _read(op: ArrayLike | Callable, example: Any) -> tuple[Operator, Any]:
+def _read(op: ArrayLike | Callable, example: Example | None) -> tuple[Operator, OperatorWeights]:
+    """The operator of a matrix or of a function, and its weights."""
     if not callable(op):
         matrix = linear.real_float32(op)
         return linear.dense(matrix), matrix
@@ -26,13 +29,14 @@ def _read(op: ArrayLike | Callable, example: Any) -> tuple[Operator, Any]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _has_offset(operator: Operator, weights: Any) -> jax.Array:
-    """Raises for a function without an adjoint, which is not even affine."""
+def _has_offset(operator: Operator, weights: OperatorWeights) -> jax.Array:
+    """Whether the function moves zero."""
+    # Tracing the adjoint raises for a function that is not even affine.
     operator.adjoint(weights, jnp.zeros(operator.shape[1], jnp.float32))
     return jnp.any(jnp.abs(operator.apply(weights, jnp.zeros(operator.shape[0], jnp.float32))) > 0)
 
 
-def _if_linear(operator: Operator, weights: Any, norms: Any) -> Any:
+def _if_linear(operator: Operator, weights: OperatorWeights, norms: Tree) -> Tree:
     """The norms, unless the function has a bias: that is an error, or NaN where it is traced."""
     if isinstance(operator, linear.Linear):
         return norms
@@ -46,7 +50,7 @@ def _if_linear(operator: Operator, weights: Any, norms: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnames=("operator", "rtol", "delta"))
 def _interval(
-    operator: Operator, weights: Any, randomness: jax.Array, rtol: float, delta: float
+    operator: Operator, weights: OperatorWeights, randomness: jax.Array, rtol: float, delta: float
 ) -> Interval:
     (ends,) = intervals.of_stacks([operator], [stacks.of_one(weights)], randomness, rtol, delta)
     return stacks.only(ends)
@@ -54,7 +58,7 @@ def _interval(
 
 def spectral_norm(
     op: ArrayLike | Callable,
-    example: Any = None,
+    example: Example | None = None,
     *,
     key: jax.Array | None = None,
     rtol: float = 1e-3,
@@ -62,13 +66,24 @@ def spectral_norm(
 ) -> Interval:
     """An interval that holds the largest singular value, from products alone.
 
+    It uses the Lanczos bounds of van Dorsselaer, Hochstenbach and van der Vorst (2000), in float32
+    at the highest precision. It works under `jit`, `vmap` and `grad`.
+
     Args:
-      op: A matrix, or a linear function of one array.
-      example: An input of that function. Only its shape and dtype matter.
-      key: Draws the start vector. Weights trained against one key need another to be measured.
-      rtol: It stops once `upper / lower <= 1 + rtol`. If float32 cannot get there, the interval is
-        wider and still valid.
-      delta: The chance, over `key`, that the upper end is too low.
+        op: A matrix, or a linear function of one array.
+        example: An input of that function. Only its shape and dtype matter.
+        key: Draws the start vector. Weights trained against one key need another to be measured.
+        rtol: It stops once `upper / lower <= 1 + rtol`. If float32 cannot get there, the interval
+            is wider and still valid.
+        delta: The chance, over `key`, that the upper end is too low.
+
+    Returns:
+        An `Interval` of two float32 scalars, whose gradients hold the singular vectors fixed. Both
+        are NaN if a weight is NaN, or if the function's transpose rule is not its adjoint.
+
+    Raises:
+        ValueError: If `op` is complex, is no matrix, or is a function that is not linear or lacks
+            an example. Under `jit`, a function with a bias gives NaN instead.
 
     >>> lower, upper = spectral_norm(jnp.diag(jnp.array([3.0, 2.0, 1.0])))
     >>> bool(lower <= 3 <= upper <= 1.001 * lower)
@@ -82,10 +97,12 @@ def spectral_norm(
 
 @functools.partial(jax.jit, static_argnames=("operator", "steps", "transposed"))
 def _power_steps(
-    operator: Operator, weights: Any, vector: jax.Array, steps: int, transposed: bool
+    operator: Operator, weights: OperatorWeights, vector: jax.Array, steps: int, transposed: bool
 ) -> tuple[jax.Array, jax.Array]:
     fixed, start = lax.stop_gradient((weights, linear.real_float32(vector).ravel()))
-    first, second = (operator.apply, operator.adjoint)[:: -1 if transposed else 1]
+    first, second = operator.apply, operator.adjoint
+    if transposed:
+        first, second = second, first
 
     def direction(x: jax.Array) -> jax.Array:
         return scaling.normalize(x * scaling.unit_scale(x))[0]
@@ -105,10 +122,20 @@ def power_iteration(
 ) -> tuple[jax.Array, jax.Array]:
     """An estimate from below of the spectral norm, and the unit vector to go on from.
 
+    This is the estimate that spectral normalization uses (Miyato et al., 2018). It is no bound: for
+    one, use `spectral_norm`.
+
     Args:
-      op: An `(in, out)` matrix, or a linear function of arrays like `vector`.
-      vector: The start; for a matrix, of size `in` or else `out`. Zeros or NaN start afresh.
-      steps: How many times to apply the operator and its adjoint.
+        op: An `(in, out)` matrix, or a linear function of arrays like `vector`.
+        vector: The start; for a matrix, of size `in` or else `out`. Zeros or NaN start afresh.
+        steps: How many times to apply the operator and its adjoint.
+
+    Returns:
+        The estimate, a float32 scalar whose gradient holds the singular vectors fixed, and a unit
+        vector shaped like `vector`.
+
+    Raises:
+        ValueError: If `steps` is below 1, the vector does not fit, or `op` is not real and linear.
 
     >>> estimate, vector = power_iteration(jnp.diag(jnp.array([3.0, 1.0])), jnp.ones(2), steps=9)
     >>> round(float(estimate), 4)

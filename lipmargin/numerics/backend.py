@@ -6,15 +6,19 @@ other functions answer questions that the host must settle before anything is tr
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
 Result = TypeVar("Result")
 
+_MOST_UNTHREADED_ROWS = 63
 _CPU_BATCH_ENTRIES = 2**18
 _ACCELERATOR_BATCH_ENTRIES = 2**23
 
@@ -37,14 +41,80 @@ def by_platform(
     >>> float(by_platform(3.0, cpu=lambda x: x + x, accelerator=lambda x: 2 * x))
     6.0
     """
+    if cpu is accelerator:
+        return cpu(*arguments)
     return lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
+def unfused(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """`function(*arrays)`, which XLA's compiler for CPUs may not fuse with its neighbours.
+
+    Fused into a loop's other arithmetic, a depthwise convolution makes `measure` take more than
+    twice as long. That compiler ignores `lax.optimization_barrier`, but fuses nothing across a
+    branch. So this adds one, which is taken only if the first array starts with NaN.
+
+    Args:
+        function: Returns one array, which is all NaN if that branch is taken.
+        *arrays: Its float32 arguments.
+
+    Returns:
+        The function's result. Its derivatives are taken without the branch, which could not be
+        transposed once `vmap` has made it a selection.
+    """
+
+    @jax.custom_jvp
+    def behind_a_branch(*arrays: jax.Array) -> jax.Array:
+        shape = jax.eval_shape(function, *arrays).shape
+
+        def all_nan(*arrays: jax.Array) -> jax.Array:
+            # Under shard_map both branches must vary between the same devices, so use every array.
+            return jnp.broadcast_to(math.prod(array.ravel()[0] for array in arrays), shape)
+
+        return lax.cond(jnp.isnan(arrays[0].ravel()[0]), all_nan, function, *arrays)
+
+    behind_a_branch.defjvp(functools.partial(jax.jvp, function))
+    return behind_a_branch(*arrays)
+
+
+def cpu_vector_products_are_slow() -> bool:
+    """Whether this jax needs help with the product of a vector and a matrix on a CPU.
+
+    From jax 0.12 on, the plain product makes a monitor's update on an MLP take ten times as long as
+    one with a second row of zeros. On earlier versions the plain product is the faster.
+    """
+    return jax.__version_info__ >= (0, 12)
+
+
+def are_positive_definite(matrices: jax.Array) -> jax.Array:
+    """Whether all of many small Hermitian matrices have a Cholesky factorization.
+
+    Args:
+        matrices: Of shape `(count, size, size)`. The size should not be far above 64.
+
+    Returns:
+        A boolean scalar, which is false if an entry is NaN.
+
+    >>> bool(are_positive_definite(jnp.array([[[1.0, 2.0], [2.0, 1.0]]])))
+    False
+    """
+    pivots = []
+    # From 64 rows on, OpenBLAS starts threads for each matrix, which on a busy CPU takes tens of
+    # times as long. So the first rows are eliminated here.
+    while matrices.shape[-1] > _MOST_UNTHREADED_ROWS:
+        pivot, row = matrices[:, :1, :1], matrices[:, :1, 1:]
+        matrices = matrices[:, 1:, 1:] - row.conj().mT * (row / pivot)
+        pivots.append(pivot.ravel())
+    # A factorization that fails is NaN from the place of the failure to its last pivot.
+    pivots.append(lax.linalg.cholesky(matrices, symmetrize_input=False)[:, -1, -1])
+    return jnp.all(jnp.concatenate(pivots).real > 0)
+
+
 def jit_without_tuning(function: Callable[..., Result], **settings: Any) -> Callable[..., Result]:
-    """`jax.jit` for a function that is called only a few times.
+    """`jax.jit` for a function that is called so seldom that compiling is its main cost.
 
     On a GPU, tuning each matrix product takes most of a first call, and saves a tenth of later
-    ones. JAX lets only the outermost `jit` turn that off, so traced calls get a plain `jit`.
+    ones. On a CPU, jax 0.10's older code generator needs about 40% less time, for code as fast.
+    JAX lets only the outermost `jit` choose these, so traced calls get a plain `jit`.
 
     Args:
         function: The function to compile.
@@ -54,16 +124,30 @@ def jit_without_tuning(function: Callable[..., Result], **settings: Any) -> Call
         The compiled function.
     """
     plain = jax.jit(function, **settings)
-    untuned = jax.jit(function, compiler_options={"xla_gpu_enable_triton_gemm": False}, **settings)
+
+    @functools.cache  # Asking for the backend starts it, which must not happen at import.
+    def untuned() -> Callable[..., Result]:
+        return jax.jit(function, compiler_options=_quick_compiler_options(), **settings)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Result:
-        if jax.default_backend() != "gpu":
-            return plain(*arguments)
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
-        return plain(*arguments) if traced else untuned(*arguments)
+        return plain(*arguments) if _is_traced(arguments) else untuned()(*arguments)
 
     return call
+
+
+def _quick_compiler_options() -> dict[str, bool]:
+    if jax.default_backend() == "gpu":
+        return {"xla_gpu_enable_triton_gemm": False}
+    if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11):
+        return {"xla_cpu_use_fusion_emitters": False}
+    return {}
+
+
+def _is_traced(arguments: object) -> bool:
+    # Under an outer jit even constants are traced once they are put on a device.
+    leaves = (*jax.tree.leaves(arguments), jax.device_put(np.float32(0)))
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
 def batch_entries() -> int:

@@ -7,7 +7,8 @@ import pytest
 from jax import lax
 from oracles import normal
 
-from lipmargin.operators.convolution import Axis
+from lipmargin.numerics import backend
+from lipmargin.operators.axis import Axis
 from lipmargin.operators.linear import Linear
 
 FORMS = {  # Inputs, units, groups, and the largest stride.
@@ -47,6 +48,16 @@ def by_xla(operator, kernel, x):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("seed", range(6))
 def test_products_and_adjoints(form, seed):
+    check_products(form, seed)
+
+
+@pytest.mark.parametrize("form", ["depthwise", "wide"])
+def test_the_forms_for_accelerators(form, monkeypatch):
+    monkeypatch.setattr(backend, "by_platform", lambda *args, cpu, accelerator: accelerator(*args))
+    check_products(form, seed=1)
+
+
+def check_products(form, seed):
     *channels, groups, largest_stride = FORMS[form]
     rng, sizes = np.random.default_rng(seed), [(300,), (22, 23), (9, 10, 11)][seed % 3]
     operator = Linear(*channels, tuple(random_axis(rng, n, largest_stride) for n in sizes), groups)

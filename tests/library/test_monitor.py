@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from oracles import Compilations, complexity, mlp, mlp_kernels, normal, spectral
 
 import lipmargin
+from lipmargin.numerics import backend
 
 KERNELS, X, LABELS = mlp_kernels(12, 40, 4), normal(5, 32, 12), np.arange(32) % 4
 MONITOR = lipmargin.monitor(mlp, X, n=1000, data_norm=110.0)
@@ -220,14 +221,25 @@ CONVOLUTIONS = [normal(i, 3, 3, inputs, 12) for i, inputs in enumerate([12, 12, 
 
 
 def test_the_forms_for_accelerators_agree_with_the_cpus(monkeypatch):
-    rows = []
-    for backend in ("cpu", "gpu"):
-        monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
+    def row():
         jax.clear_caches()
         init, update = lipmargin.monitor(convolutional, IMAGE)
-        rows.append(update(init(CONVOLUTIONS), CONVOLUTIONS)[1])
+        return update(init(CONVOLUTIONS), CONVOLUTIONS)[1]
+
+    on_cpu = row()
+    monkeypatch.setattr(backend, "by_platform", lambda *args, cpu, accelerator: accelerator(*args))
+    assert_same(row(), on_cpu)
     jax.clear_caches()
-    assert_same(*rows)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_an_export_holds_its_own_platforms_forms(platform):
+    init, update = lipmargin.monitor(convolutional, IMAGE)
+    state = jax.eval_shape(init, CONVOLUTIONS)
+    traced = jax.jit(update).trace(state, CONVOLUTIONS)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert ("stablehlo.convolution" in text) == (platform == "cpu")
+    assert ("stablehlo.while" in text) == (platform == "cpu")
 
 
 def test_gradients_pass_through_stacks_of_each_kind_of_convolution():
