@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import holds, normal, spectral, unrolled, with_spectrum
+from oracles import holds, normal, spectral, unrolled
 from scipy.sparse.linalg import LinearOperator, svds
 
-from lipmargin import spectral_norm
 from lipmargin.norms import choice, estimates, fourier, intervals
 from lipmargin.numerics import backend
 from lipmargin.operators.axis import Axis
@@ -124,14 +123,6 @@ def test_a_large_convolution_is_settled_by_its_frequencies_or_else_by_lanczos_st
         truth = scale * float(svds(matrix, 1, tol=1e-2, return_singular_vectors=False, rng=0)[0])
         assert holds([end[i] for end in ends], truth)
     assert ends.upper[2] == 0 and np.isnan(ends.upper[3])
-
-
-def test_an_upper_end_that_later_steps_refute_is_withdrawn():
-    matrix = with_spectrum(np.r_[1, np.linspace(0.9, 0.89, 95)])
-    keys = jax.random.split(jax.random.key(0), 500)
-    lower, upper = jax.vmap(lambda key: spectral_norm(matrix, key=key, rtol=1e-4, delta=0.9))(keys)
-    assert np.isinf(upper).any()  # So this test meets the case.
-    assert np.all(lower <= upper) and np.all(lower <= 1)
 
 
 @dataclasses.dataclass(frozen=True)

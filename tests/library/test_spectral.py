@@ -35,11 +35,15 @@ def loose_intervals(matrix, keys):
 def test_upper_end_misses_no_more_often_than_delta(name):
     matrix, trials = with_spectrum(SPECTRA[name]), 2000
     lower, upper = loose_intervals(matrix, jax.random.split(jax.random.key(0), trials))
-    misses = np.mean(np.asarray(upper, float) < spectral(matrix))
+    withdrawn = np.isinf(upper)  # Misses that the steps themselves brought to light.
+    misses = np.mean((np.asarray(upper, float) < spectral(matrix)) | withdrawn)
     assert misses <= 0.1 + 3 * np.sqrt(0.09 / trials)
-    assert np.all(lower <= spectral(matrix)) and np.all(upper <= 1.002 * lower)
+    assert np.all(lower <= spectral(matrix)) and np.all(lower <= upper)
+    assert np.all((upper <= 1.002 * lower) | withdrawn)
     if name == "just above a cluster":
         assert misses > 0  # So this test can see a miss.
+    if name == "small gap":
+        assert withdrawn.any()  # And ends that would have crossed.
 
 
 @pytest.mark.parametrize("shape", [(SIZE, SIZE), (7, 3)])
