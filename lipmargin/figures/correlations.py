@@ -48,7 +48,7 @@ def plot_rank_correlations(ax: Axes, runs: Sequence[Run]) -> None:
         if not any(column in row for row in rows):
             continue
         values = np.array([measures.value(row, column) for row in rows])
-        count = np.count_nonzero(~np.isnan(values) & ~np.isnan(gaps))
+        count = int(np.sum(~np.isnan(values) & ~np.isnan(gaps)))
         name, y = measures.describe(measure).name, len(names)
         names.append(name if count == len(rows) else f"{name} ({count} runs)")
         rho = rank_correlation(values, gaps)

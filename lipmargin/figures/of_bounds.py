@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -75,7 +75,7 @@ def plot_code_lengths(ax: Axes, reports: Labelled[Report], *, ordered: bool = Fa
     legends.finish(ax, "nats an example", "")
 
 
-def _plot_dots(ax: Axes, dots: Sequence[Series[Mapping[str, float]]], names: Sequence[str]) -> None:
+def _plot_dots(ax: Axes, dots: Sequence[Series[dict[str, float]]], names: Sequence[str]) -> None:
     """One row for each of `names`, with a dot for each series that has a value there."""
     labels = list(dict.fromkeys(label for label, _, _ in dots))
     offsets = np.linspace(-0.35, 0.35, len(labels) + 2)[1:-1]  # Equal values stay visible.

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from lipmargin import figures
+from lipmargin.bounds.rounding import RoundingBound
 from lipmargin.figures.correlations import correlation_interval, rank_correlation
 
 NORMAL = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)  # A sample without noise.
@@ -217,7 +218,51 @@ def test_attack_distances_stand_beside_the_samples_radii(radii, scale, ax, make_
 def test_values_that_are_decades_apart_get_a_log_axis(ax, make_run, make_report, tmp_path):
     runs = [make_run(tmp_path / f"{i}", lipschitz=1e5**i, l2=i) for i in (1, 2)]
     figures.plot_sweep(ax, runs, "l2", "normalized_margin")
+    assert ax.get_yscale() == "log"
+    ax.clear()
     figures.plot_certified_accuracy(ax, {run.path.name: run.report() for run in runs})
-    assert (ax.get_xscale(), ax.get_yscale()) == ("log", "log")
+    assert ax.get_xscale() == "log"
     assert curve(ax, "1")[:, 0].tolist() == curve(ax, "2")[:, 0].tolist()
     assert curve(ax, "2")[1, 0] == 0.75
+
+
+def rounding(n, **parts):
+    """A report's fields for a rounding bound with these nats, and no margin loss."""
+    bound = RoundingBound(0.0, n, 0.01, 10, parts, dict.fromkeys(parts, 100))
+    return {"bounds": {"rounding_bound": bound}, "classes": 10}
+
+
+def test_errors_stand_beside_their_bounds(ax, make_report):
+    report = make_report(np.ones(1000), **rounding(1000, w=100.0))
+    figures.plot_bounds(ax, {"a": report, "b": make_report(np.ones(1000), classes=10)})
+    assert curve(ax, "a: rounding bound")[0] == pytest.approx(
+        1 - np.exp(-(100 + np.log(100)) / 1e3)
+    )
+    assert curve(ax, "a: test error")[0] == 0.25
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    assert names == ["training error", "test error", "rounding bound"]
+    assert ax.lines[-1].get_xdata() == [0.9, 0.9]
+
+
+def test_the_costliest_parts_of_a_code_are_shown_and_all_add_up(ax, make_report):
+    parts = {f"$w{i}$": 10.0 * i for i in range(1, 12)}
+    reports = {
+        "a": make_report(np.ones(10), **rounding(10, **parts)),
+        "b": make_report(np.ones(10)),
+    }
+    figures.plot_code_lengths(ax, reports)
+    names = [label.get_text() for label in ax.get_yticklabels()]
+    assert names == [*(f"$w{i}$" for i in range(11, 3, -1)), "all others"]
+    assert [curve(ax, f"a: {name}")[0, 0] for name in names] == [*range(11, 3, -1), 1 + 2 + 3]
+    assert legend(ax) == ["a"]
+
+
+def test_only_a_rounding_bound_that_beats_guessing_is_among_the_errors(ax, make_run, tmp_path):
+    runs = {
+        name: make_run(tmp_path / name, fields=rounding(101, w=nats))
+        for name, nats in {"short": 10.0, "long": 1e4}.items()
+    }
+    figures.plot_errors(ax, runs)
+    expected = 1 - np.exp(-(10 + np.log(100)) / 101)
+    np.testing.assert_allclose(curve(ax, "short: rounding bound")[1], expected, rtol=1e-4)
+    assert "long: rounding bound" not in [line.get_label() for line in ax.lines]

@@ -6,6 +6,8 @@ from lipmargin.training.models.base import BuiltInModel
 from lipmargin.training.models.relu_networks import MLP, AlexNet, ResNet
 from lipmargin.training.models.vit import ViT
 
+__all__ = ["MLP", "MODELS", "AlexNet", "BuiltInModel", "ResNet", "ViT", "build"]
+
 MODELS: dict[str, type[BuiltInModel]] = {
     "mlp": MLP,
     "alexnet": AlexNet,
