@@ -9,6 +9,7 @@ from .classification import (
     normalized_margins,
     ramp_loss,
 )
+from .lipschitz.constant import lipschitz_constant
 from .monitoring.monitor import Monitor, complexity_penalty, monitor
 from .monitoring.tracking import MonitorState
 from .network.graph import UnsupportedOperation
@@ -33,6 +34,7 @@ __all__ = [
     "complexity_penalty",
     "declare_lipschitz",
     "group_norm",
+    "lipschitz_constant",
     "margins",
     "measure",
     "monitor",

@@ -1,0 +1,1 @@
+"""A model's Lipschitz constant from both sides, and the distances that follow from it."""

@@ -1,0 +1,125 @@
+"""A model near a few examples, as the searches from below see it: outputs and gradients.
+
+The searches themselves run in NumPy, so all of them together compile the model just once.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lipmargin.network.model import Model
+from lipmargin.network.weights import Weights
+
+_ROWS, _FEW_ROWS = 16, 8
+_LARGE_EXAMPLE = 2**17
+
+
+def lengths(rows: np.ndarray) -> np.ndarray:
+    """Each row's l2 norm, as a float64 column."""
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=float))[:, None]
+
+
+@np.errstate(all="ignore")
+def unit(rows: np.ndarray, otherwise: ArrayLike = 0) -> np.ndarray:
+    """Each row's direction in float32, and `otherwise` where it has none."""
+    norms = lengths(rows)
+    return np.where(np.isfinite(norms) & (norms > 0), rows / norms, otherwise).astype(np.float32)
+
+
+def rows_for(model: Model) -> int:
+    """How many examples a probe holds: an even number, and a multiple of the batch size."""
+    entries = sum(value.size for value in (*model.sources, model.output)) // model.batch_size
+    wanted, multiple = (
+        _FEW_ROWS if entries > _LARGE_EXAMPLE else _ROWS,
+        math.lcm(model.batch_size, 2),
+    )
+    return math.ceil(wanted / multiple) * multiple
+
+
+def _without_stops(model: Model) -> Model:
+    """`stop_gradient`, as around a frozen backbone, would hide slopes that the model has."""
+    ops = [
+        dataclasses.replace(op, function=lambda x: [x]) if op.name == "stop_gradient" else op
+        for op in model.program.ops
+    ]
+    return dataclasses.replace(model, program=model.program.with_ops(ops))
+
+
+def _widths(model: Model) -> list[int]:
+    """How many entries of each source belong to one row. Where that is not known, all do."""
+    return [x.size // model.batch_size if x in model.places else x.size for x in model.sources]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _points(model: Model, weights: Weights, leaves: Sequence[jax.Array]) -> jax.Array:
+    sources = model.values(weights, leaves, model.sources)
+    nothing = jnp.zeros((len(leaves[0]), 0), jnp.float32)
+    return jnp.concatenate([nothing, *(x.astype(jnp.float32) for x in sources)], axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _outputs_and_gradients(
+    model: Model,
+    weights: Weights,
+    leaves: Sequence[jax.Array],
+    shifts: jax.Array,
+    cotangents: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    def outputs(shifts: jax.Array) -> jax.Array:
+        parts = jax.lax.split(shifts, _widths(model), axis=1) if model.sources else []
+        logits = _without_stops(model).logits(weights, leaves, parts)
+        return logits.reshape(len(shifts), -1).astype(jnp.float32)
+
+    try:
+        values, pull_back = jax.vjp(outputs, shifts)
+        return values, pull_back(cotangents)[0]
+    except (ValueError, NotImplementedError):  # Such as a `while_loop` or a callback.
+        return outputs(shifts), jnp.full_like(shifts, np.nan)
+
+
+class Probe:
+    """A model around `rows_for(model)` examples, whose tokens, lengths and masks are held fixed.
+
+    A point is a row with all the entries of the model's sources.
+
+    Attributes:
+        points: `(rows, entries)`, the examples' own points.
+        rows: The number of examples.
+        classes: The number of logits at each position.
+        output_size: The number of logits of one example.
+    """
+
+    def __init__(self, model: Model, weights: Weights, leaves: Sequence[np.ndarray]) -> None:
+        self._model, self._weights, self._leaves = model, weights, leaves
+        self.points = np.asarray(_points(model, weights, leaves))
+        self.rows = len(self.points)
+        self.classes = model.output.shape[-1] if model.output.shape[1:] else 1
+        self.output_size = model.output.size // model.batch_size
+
+    @property
+    def scale(self) -> float:
+        """The length of a typical point. Inputs of zeros are taken to have entries of size 1."""
+        typical = math.sqrt(np.mean(lengths(self.points) ** 2))
+        return typical or math.sqrt(self.points.shape[1])
+
+    def of(self, rows: np.ndarray) -> "Probe":
+        """The probe for another choice among these examples."""
+        return Probe(self._model, self._weights, [leaf[rows] for leaf in self._leaves])
+
+    def __call__(self, points: np.ndarray, cotangents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The flat logits at these points, and the gradients of their products with `cotangents`.
+
+        The gradients are NaN if JAX cannot differentiate the model.
+        """
+        arguments = self._weights, self._leaves, points - self.points, cotangents
+        return jax.device_get(_outputs_and_gradients(self._model, *arguments))
+
+    def outputs(self, points: np.ndarray) -> np.ndarray:
+        """The flat logits at these points."""
+        return self(points, np.zeros((self.rows, self.output_size), np.float32))[0]
