@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lipmargin.bounds import magnitudes
+from lipmargin.tables import from_log
 
 if TYPE_CHECKING:
     from lipmargin.analysis.report import Report
@@ -63,7 +63,7 @@ def _wide_gap(report: "Report") -> str | None:
     log_gap = report.log_lipschitz - report.log_lipschitz_lower
     if math.log(_WIDE_GAP) < log_gap < math.inf:
         return (
-            f"The ends of the Lipschitz constant are a factor of {magnitudes.text(log_gap)} apart: "
+            f"The ends of the Lipschitz constant are a factor of {from_log(log_gap)} apart: "
             "tight=True narrows them, and certifies larger radii."
         )
     return None
@@ -76,10 +76,13 @@ def _no_test_set(report: "Report") -> str | None:
 
 
 def _costly_layer(report: "Report") -> str | None:
+    if len(report.layers) < 2:
+        return None
     for name, bound in sorted(report.bounds.items(), key=lambda item: item[1].value):
-        if len(shares := getattr(bound, "shares", {})) > 1:
+        if shares := getattr(bound, "shares", None):
             part = max(shares, key=shares.__getitem__)
-            if shares[part] > _LARGE_SHARE:
+            # A name in parentheses is no array, so nothing can be done about it.
+            if shares[part] > _LARGE_SHARE and not part.startswith("("):
                 return (
                     f"{part!r} costs most, {shares[part]:.0%} of {name}: shrink or regularise it."
                 )

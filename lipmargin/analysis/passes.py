@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,18 @@ import numpy as np
 from lipmargin import classification
 from lipmargin.bounds.statistics import DataNorms, Margins
 from lipmargin.classification import Examples, LogitShape, PerExample, Stream
+from lipmargin.lipschitz.pairs import ClassPairs, pair_margins
 from lipmargin.network.graph import Network
 from lipmargin.network.weights import Weights
 from lipmargin.numerics import scaling
 
+Array: TypeAlias = np.ndarray | jax.Array
+
 _LOGIT_ROUNDING = 2.0**-20
 """The relative error allowed for a float32 logit."""
+
+_WIDTH_DISCOUNT = 16
+"""A batch is sized for its inputs, unless a hidden value is over this many times as large."""
 
 
 class Predictions(NamedTuple):
@@ -32,19 +38,26 @@ class Predictions(NamedTuple):
         peaks: Each input's largest entry in absolute value, `(n,)`.
     """
 
-    is_labelled: np.ndarray
-    margins: np.ndarray
-    pair_margins: np.ndarray
-    logit_sizes: np.ndarray
-    margins_as_run: np.ndarray | None
-    lengths: np.ndarray
-    peaks: np.ndarray
+    is_labelled: Array
+    margins: Array
+    pair_margins: Array
+    logit_sizes: Array
+    margins_as_run: Array | None
+    lengths: Array
+    peaks: Array
 
     def labelled_margins(self) -> Margins:
         """The margins without the padding."""
         has_tokens = self.margins.ndim > 1
         counts = self.is_labelled.reshape(len(self.margins), -1).sum(axis=1)
-        return Margins(self.margins[self.is_labelled], counts if has_tokens else None)
+        return Margins(
+            np.asarray(self.margins[self.is_labelled]), np.asarray(counts) if has_tokens else None
+        )
+
+    def labelled_margins_as_run(self) -> np.ndarray:
+        """The same for the model as it runs."""
+        margins = self.margins if self.margins_as_run is None else self.margins_as_run
+        return np.asarray(margins[self.is_labelled])
 
     def data_norms(self) -> DataNorms:
         """The sizes of all the inputs."""
@@ -73,18 +86,28 @@ class Predictions(NamedTuple):
 def stream_for(network: Network, examples: Examples, batch_size: int | None) -> Stream:
     """The examples in batches that suit this network."""
     model = network.model
-    return Stream(examples, LogitShape.of(model.output.shape), model.batch_size)
+    return Stream(
+        examples,
+        LogitShape.of(model.output.shape),
+        batch_size,
+        multiple=model.batch_size * jax.local_device_count(),
+        entries=network.width // _WIDTH_DISCOUNT,
+    )
 
 
 def predict(
-    network: Network, weights: Weights, stream: Stream, other_jobs: Sequence[PerExample] = ()
+    network: Network,
+    weights: Weights,
+    pairs: ClassPairs,
+    stream: Stream,
+    other_jobs: Sequence[PerExample] = (),
 ) -> tuple[Predictions, list[Any]]:
     """Makes one pass, and returns its `Predictions` and the results of the other jobs in it.
 
     Raises:
         ValueError: If an input is not finite.
     """
-    own_job = PerExample(functools.partial(_predictions, network), weights)
+    own_job = PerExample(functools.partial(of_batch, network), weights, pairs)
     predictions, *others = stream.map(own_job, *other_jobs)
     if (bad := np.flatnonzero(~np.isfinite(predictions.peaks))).size:
         raise ValueError(
@@ -94,20 +117,34 @@ def predict(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _predictions(
-    network: Network, weights: Weights, leaves: list[jax.Array], labels: jax.Array
-) -> Any:
+def of_batch(
+    network: Network,
+    weights: Weights,
+    pairs: ClassPairs,
+    leaves: list[jax.Array],
+    labels: jax.Array,
+) -> Predictions:
+    """The `Predictions` of one batch, as JAX arrays."""
     model = network.model
-    logits = model.logits(weights, leaves)
-    flat = leaves[0].reshape(len(labels), -1).astype(jnp.float32)
-    margins = classification.margins(logits, labels).astype(jnp.float32)
+
+    def logits_of(as_run: bool) -> jax.Array:
+        return model.logits(weights, leaves, as_run=as_run).reshape(*labels.shape, -1)
+
+    def margins_of(logits: jax.Array) -> jax.Array:
+        return classification.margins(logits, labels).astype(jnp.float32)
+
+    logits = logits_of(as_run=False)
     own_logits = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
+    peaks = jnp.zeros(len(labels), jnp.float32)
+    for value, leaf in zip(model.inputs, leaves, strict=True):
+        if value in model.continuous_inputs:
+            peaks = jnp.maximum(peaks, jax.vmap(scaling.peak)(leaf.astype(jnp.float32)))
     return Predictions(
         is_labelled=labels != classification.PADDING,
-        margins=margins,
-        pair_margins=margins * (2**0.5 if logits.shape[-1] == 1 else 1),
+        margins=margins_of(logits),
+        pair_margins=pair_margins(pairs, logits, labels),
         logit_sizes=jnp.abs(own_logits),
-        margins_as_run=None,
-        lengths=jax.vmap(scaling.norm)(flat),
-        peaks=jax.vmap(scaling.peak)(flat),
+        margins_as_run=margins_of(logits_of(as_run=True)) if model.is_half_precision else None,
+        lengths=network.input_norms(leaves),
+        peaks=peaks,
     )

@@ -2,29 +2,21 @@
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lipmargin import classification
 from lipmargin.analysis import advice
-from lipmargin.bounds import catalog, magnitudes
+from lipmargin.bounds import catalog
+from lipmargin.network.measurement import layer_table
+from lipmargin.tables import from_log, table
 
 if TYPE_CHECKING:
     from lipmargin.analysis.report import Report
 
 _WIDTH = 96
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns: the first to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    )
-    return "\n".join(lines)
 
 
 @np.errstate(all="ignore")
@@ -42,12 +34,13 @@ def first_screen(report: "Report") -> str:
 @np.errstate(all="ignore")
 def longer_form(report: "Report") -> str:
     """What `report.details()` returns."""
-    sections = [first_screen(report), _section("Layers", _layers(report))]
+    sections = [first_screen(report), _section("Layers", layer_table(report.layers))]
     if report.obstacle is None:
         sections.append(_section("Spectral complexity", _complexity(report)))
     for name, bound in report.bounds.items():
         title = f"{name}, which is vacuous" if bound.vacuous else name
-        sections.append(_section(title, table(list(bound.details().items()))))
+        lines = {"value": f"{bound.value:.4g}"} | bound.details()
+        sections.append(_section(title, table(list(lines.items()))))
     if report.missing:
         reasons = (_paragraph(f"{name}: {reason}") for name, reason in report.missing.items())
         sections.append(_section("Bounds that are left out", *reasons))
@@ -55,7 +48,7 @@ def longer_form(report: "Report") -> str:
         bits = [(name, f"{count:,.0f}") for name, count in report.loose_bits.items()]
         sections.append(_section("Bits of the other numbers, paid for in the union", table(bits)))
     if report.earlier_bounds:
-        terms = [(work, magnitudes.text(log)) for work, log in report.earlier_bounds.items()]
+        terms = [(work, from_log(log)) for work, log in report.earlier_bounds.items()]
         sections.append(_section("Leading terms of earlier bounds and of ours", table(terms)))
     return "\n\n".join(sections)
 
@@ -142,8 +135,8 @@ def _gaps(report: "Report") -> Iterator[str]:
     if run := report.as_run:
         test = "" if run.test_error is None else f" and its test error {run.test_error:.2%}"
         yield _paragraph(
-            "All of this is for the real-valued function, computed in float32. As the model runs, "
-            f"in half precision, margins differ by up to {run.largest_margin_change:.3g} and "
+            "The model runs in half precision, and all of this is for the real-valued function. "
+            f"As it runs, margins differ by up to {run.largest_margin_change:.3g} and "
             f"{run.changed_share:.2%} of the predictions change between right and wrong: its "
             f"training error is {run.train_error:.2%}{test}."
         )
@@ -152,11 +145,11 @@ def _gaps(report: "Report") -> Iterator[str]:
 def _lipschitz_ends(report: "Report") -> str:
     lower, upper = report.log_lipschitz_lower, report.log_lipschitz
     if lower is None:
-        return f"The Lipschitz constant is at most {magnitudes.text(upper)}."
+        return f"The Lipschitz constant is at most {from_log(upper)}."
     if report.obstacle:
-        return f"The Lipschitz constant is at least {magnitudes.text(lower)}, with no upper end."
-    ends = f"between {magnitudes.text(lower)} and {magnitudes.text(upper)}"
-    gap = f", a factor of {magnitudes.text(upper - lower)}" if math.isfinite(upper - lower) else ""
+        return f"The Lipschitz constant is at least {from_log(lower)}, with no upper end."
+    ends = f"between {from_log(lower)} and {from_log(upper)}"
+    gap = f", a factor of {from_log(upper - lower)}" if math.isfinite(upper - lower) else ""
     return f"The Lipschitz constant is {ends}{gap}."
 
 
@@ -178,16 +171,9 @@ def _sample_distances(report: "Report") -> Iterator[str]:
     yield table(rows)
 
 
-def _layers(report: "Report") -> str:
-    rows = [("layer", "spectral norm from", "to", "(2,1) norm")]
-    for name, ((lower, upper), group) in report.layers.items():
-        rows.append((name, f"{lower:.5g}", f"{upper:.5g}", f"{group:.5g}"))
-    return table(rows) if report.layers else "None was found."
-
-
 def _complexity(report: "Report") -> str:
     rows = [
-        ("R_A", magnitudes.text(report.log_complexity)),
+        ("R_A", from_log(report.log_complexity)),
         ("||X||", f"{report.data_norm:.4g}"),
         ("median normalised margin", f"{np.median(report.normalized_margins):.4g}"),
     ]

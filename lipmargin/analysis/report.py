@@ -11,6 +11,7 @@ from lipmargin import classification
 from lipmargin.analysis import printing, storage
 from lipmargin.bounds import rows
 from lipmargin.bounds.held_out import HeldOutBound
+from lipmargin.bounds.rounding import RoundingBound
 from lipmargin.bounds.selection import Bound
 from lipmargin.bounds.statistics import ErrorBound, Margins
 from lipmargin.network.measurement import LayerNorms
@@ -75,7 +76,7 @@ class Report:
         as_run: For a half-precision model, how it departs from the function that is reported on.
 
     >>> import lipmargin
-    >>> inputs, kernel = np.float32([[1, 0], [0, -1]]), np.float32([[3], [4]])
+    >>> inputs, kernel = np.float32([[1, 0], [0, -1]]), np.float32([3, 4])
     >>> report = lipmargin.analyze(lambda w, x: x @ w, kernel, inputs, [1, 0])
     >>> report.train_error, report.certified_radii.round(3).tolist()
     (0.0, [0.6, 0.8])
@@ -102,7 +103,7 @@ class Report:
     sample_indices: np.ndarray | None = None
     local_margins: np.ndarray | None = None
     attack_distances: np.ndarray | None = None
-    space: str = "the model's inputs"
+    space: str = "the inputs"
     input_scale: float = 1.0
     loose_bits: dict[str, float] = dataclasses.field(default_factory=dict)
     as_run: AsRun | None = None
@@ -122,12 +123,12 @@ class Report:
     @property
     def train_error(self) -> float:
         """The share of `margins` that are not positive."""
-        return error_rate(self.margins)
+        return Margins(self.margins).error_rate
 
     @property
     def test_error(self) -> float | None:
         """The share of `test_margins` that are not positive, or None."""
-        return None if self.test_margins is None else error_rate(self.test_margins)
+        return None if self.test_margins is None else Margins(self.test_margins).error_rate
 
     @property
     def bound(self) -> Bound | None:
@@ -138,6 +139,11 @@ class Report:
     def paper_bound(self) -> Bound | None:
         """The paper's bound, or None where its lemma does not cover the model."""
         return cast(Bound | None, self.bounds.get("paper_bound"))
+
+    @property
+    def rounding_bound(self) -> RoundingBound | None:
+        """The bound from a code for a rounded copy of the model, or None if it was skipped."""
+        return cast(RoundingBound | None, self.bounds.get("rounding_bound"))
 
     @property
     def test_bound(self) -> HeldOutBound | None:
@@ -194,6 +200,8 @@ class Report:
         quantiles = rows.margin_entries(self.margins.astype(float))
         row: dict[str, Any] = {"train_error": self.train_error, "test_error": self.test_error}
         row |= quantiles | {"log_lipschitz_lower": self.log_lipschitz_lower}
+        if self.local_margins is not None:
+            row["local_margin/median"] = np.median(self.local_margins)
         if self.obstacle is None:
             row |= {"log_lipschitz": self.log_lipschitz, "log_complexity": self.log_complexity}
             row |= rows.joint_entries(
@@ -256,11 +264,6 @@ class Report:
         if fields.get("as_run"):
             fields["as_run"] = AsRun(*fields["as_run"])
         return cls(**fields)
-
-
-def error_rate(margins: np.ndarray) -> float:
-    """The share of margins that are errors."""
-    return float(np.mean(Margins(margins).is_error))
 
 
 def _radius_entries(prefix: str, radii: np.ndarray | None) -> dict[str, float]:

@@ -6,8 +6,10 @@ import math
 import jax
 import numpy as np
 
+from lipmargin.analysis.certificates import Certificate
+from lipmargin.analysis.passes import Predictions
 from lipmargin.bounds import earlier, theorem
-from lipmargin.bounds.statistics import DataNorms, Missing
+from lipmargin.bounds.statistics import DataNorms, ErrorBound, Missing, Statistics
 from lipmargin.classification import LogitShape
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Measurement
@@ -16,12 +18,46 @@ from lipmargin.numerics import log_space, scaling, stacks
 from lipmargin.operators.linear import Linear
 
 
-def part_names(network: Network) -> list[str]:
-    """The names of the layers, and then of the trained biases."""
-    return [*network.names, *(bias.name for bias in network.biases)]
+@np.errstate(all="ignore")
+def statistics(
+    certificate: Certificate,
+    logits: LogitShape,
+    trained: Predictions,
+    tested: Predictions | None,
+    rounded: ErrorBound | Missing,
+    loose_bits: float,
+    delta: float,
+) -> Statistics:
+    """All that the bounds need.
+
+    Args:
+        certificate: The measured network.
+        logits: What it predicts for one example.
+        trained: Its predictions on the training set.
+        tested: Those on the test set, if there is one.
+        rounded: The outcome of the search for a rounded network.
+        loose_bits: The bits of all that might have been learned outside the layers and biases.
+        delta: The chance that a bound may fail.
+    """
+    network, measurement = certificate.network, _in_float64(certificate.measurement)
+    data = trained.data_norms()
+    return Statistics(
+        train=trained.labelled_margins(),
+        test=None if tested is None else tested.labelled_margins(),
+        classes=logits.classes,
+        data=data,
+        log_lipschitz=math.inf if network.obstacle else float(measurement.log_lipschitz),
+        log_complexity=math.inf if network.obstacle else float(measurement.log_complexity),
+        names=[*network.names, *(bias.name for bias in network.biases)],
+        cover=_cover(network, measurement, data, logits, loose_bits),
+        chain=_chain(network, measurement, data, loose_bits),
+        rounding=rounded,
+        delta=delta,
+        sample_delta=certificate.sample_delta(delta),
+    )
 
 
-def cover(
+def _cover(
     network: Network,
     measurement: Measurement,
     data: DataNorms,
@@ -36,14 +72,14 @@ def cover(
     )
 
 
-def chain(
+def _chain(
     network: Network, measurement: Measurement, data: DataNorms, loose_bits: float
 ) -> theorem.Chain | Missing:
     """What the paper's lemma needs, or why it does not cover the network."""
     if reason := _outside_theorem(network):
         return Missing(reason)
     gains, layers = measurement.totals.gains, measurement.layers.values()
-    if not (layers and network.is_chain and log_space.is_zero(gains.largest_constant)):
+    if not (network.is_chain and log_space.is_zero(gains.largest_constant)):
         return Missing(
             "The paper's lemma covers only chains of layers without biases, whose activations are "
             "0 at 0."
@@ -58,16 +94,16 @@ def chain(
     )
 
 
-def leading_terms(
-    network: Network, weights: Weights, measurement: Measurement, data: DataNorms
-) -> dict[str, float]:
+@np.errstate(all="ignore")
+def leading_terms(certificate: Certificate, data: DataNorms) -> dict[str, float]:
     """`Report.earlier_bounds`: ln of the leading term of each work that covers the network."""
+    network, measurement = certificate.network, _in_float64(certificate.measurement)
     if _outside_theorem(network) or not network.layers:
         return {}
     terms = {}
     if network.is_relu_chain:
         spectral = np.array([layer.spectral.upper for layer in measurement.layers.values()])
-        frobenius, row_sums = np.asarray(_entrywise_norms(network, weights), float)
+        frobenius, row_sums = np.asarray(_entrywise_norms(network, certificate.weights), float)
         norms = earlier.ReluChain(spectral, frobenius, row_sums, network.width)
         terms |= earlier.relu_chain_terms(norms, data)
     if network.is_chain:
@@ -78,9 +114,13 @@ def leading_terms(
 
 
 def _outside_theorem(network: Network) -> str | None:
-    if network.obstacle:
-        return "It needs a Lipschitz constant, and none is known."
-    return None
+    reason = network.outside_theorem
+    return reason and f"The proof does not cover this model: {reason}."
+
+
+def _in_float64(measurement: Measurement) -> Measurement:
+    """On the host, where the formulas then compute in NumPy."""
+    return jax.tree.map(lambda x: x.astype(float), jax.device_get(measurement))
 
 
 def _log_rms(data: DataNorms) -> float:
@@ -95,6 +135,7 @@ def _entrywise_norms(network: Network, weights: Weights) -> tuple[jax.Array, jax
         scale = scaling.unit_scale(kernel)
         return operator.frobenius_norm(kernel * scale) / scale, operator.max_row_sum(kernel)
 
+    # A ReLU chain has no frozen layers.
     pairs = zip(network.stacks, network.kernels(weights), strict=True)
     by_stack = [stacks.over(functools.partial(norms, operator), stack) for operator, stack in pairs]
     return network.in_layer_order(stacks.join(by_stack))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lipmargin.bounds import held_out, selection
+from lipmargin.bounds import held_out, rounding, selection
 from lipmargin.bounds.statistics import ErrorBound, Missing, Statistics
 
 
@@ -23,6 +23,9 @@ class BoundKind(NamedTuple):
 
 BOUNDS: dict[str, BoundKind] = {
     "test_bound": BoundKind(held_out.HeldOutBound, held_out.held_out_bound, "the test set"),
+    "rounding_bound": BoundKind(
+        rounding.RoundingBound, lambda statistics: statistics.rounding, "the training set alone"
+    ),
     "bound": BoundKind(selection.Bound, selection.our_bound, "norms and margins"),
     "paper_bound": BoundKind(selection.Bound, selection.paper_bound, "the paper's lemma"),
 }

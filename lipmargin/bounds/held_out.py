@@ -35,7 +35,6 @@ class HeldOutBound:
     def details(self) -> dict[str, str]:
         """Its lines in the longer form of a report."""
         return {
-            "value": f"{self.value:.4g}",
             "test error": f"{self.error_rate:.4g}",
             "test examples": f"{self.n:,}",
         }
@@ -46,10 +45,9 @@ def held_out_bound(statistics: Statistics) -> HeldOutBound | Missing:
     test, delta = statistics.test, statistics.delta
     if test is None:
         return Missing("No test set was given.")
-    errors = float(test.weights[test.is_error].sum())
-    error_rate = min(errors / test.n, 1.0)
+    error_rate = test.example_error_rate
     if test.token_counts is None:
-        value = binomial.binomial_upper_limit(round(errors), test.n, delta)
+        value = binomial.binomial_upper_limit(int(test.is_error.sum()), test.n, delta)
     else:
         value = binomial.kl_upper_limit(error_rate, -math.log(delta) / test.n)
     return HeldOutBound(value, error_rate, test.n, chance=1 - 1 / statistics.classes)

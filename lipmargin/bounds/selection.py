@@ -8,9 +8,10 @@ from collections.abc import Callable
 import numpy as np
 
 from lipmargin import classification
-from lipmargin.bounds import covering, magnitudes, theorem
+from lipmargin.bounds import covering, theorem
 from lipmargin.bounds.rademacher import Terms
 from lipmargin.bounds.statistics import Margins, Missing, Statistics
+from lipmargin.tables import from_log
 
 _CANDIDATES = 200
 _LARGEST_LOG_N = 1e6
@@ -42,7 +43,7 @@ class Bound:
     @property
     def complexity_term(self) -> float:
         """Twice the bound on the Rademacher complexity."""
-        return magnitudes.exp(self.log_complexity_term)
+        return _exp(self.log_complexity_term)
 
     @property
     def value(self) -> float:
@@ -57,7 +58,7 @@ class Bound:
     @property
     def samples_needed(self) -> float:
         """The n at which it would be 1, were the norms, margins and `||X||^2 / n` to stay."""
-        return magnitudes.exp(self.log_samples_needed)
+        return _exp(self.log_samples_needed)
 
     def row(self) -> dict[str, float]:
         """Its numbers for a log, besides `value`."""
@@ -65,7 +66,7 @@ class Bound:
 
     def details(self) -> dict[str, str]:
         """Its lines in the longer form of a report."""
-        complexity = magnitudes.text(self.log_complexity_term)
+        complexity = from_log(self.log_complexity_term)
         rest = self.log_complexity_term - sum(self.log_factors.values())
         factors = self.log_factors | {"constants and logarithms": rest}
         lines = {
@@ -74,12 +75,17 @@ class Bound:
             "ramp loss": f"{self.ramp_loss:.4g}",
             "confidence term": f"{self.confidence_term:.4g}",
             "complexity term, the product of": complexity,
-            **{f"  {label}": magnitudes.text(log) for label, log in factors.items()},
+            **{f"  {label}": from_log(log) for label, log in factors.items()},
         }
         if self.shares:
             largest = max(self.shares, key=self.shares.__getitem__)
             lines["largest share of it"] = f"{largest} ({self.shares[largest]:.0%})"
-        return lines | {"samples needed to reach 1": magnitudes.text(self.log_samples_needed)}
+        return lines | {"samples needed to reach 1": from_log(self.log_samples_needed)}
+
+
+@np.errstate(over="ignore")
+def _exp(log: float) -> float:
+    return float(np.exp(log))
 
 
 def our_bound(statistics: Statistics) -> Bound | Missing:

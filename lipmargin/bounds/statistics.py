@@ -61,6 +61,16 @@ class Margins(NamedTuple):
         return ~(self.values > 0)
 
     @property
+    def error_rate(self) -> float:
+        """The share of all values that are errors."""
+        return float(np.mean(self.is_error))
+
+    @property
+    def example_error_rate(self) -> float:
+        """The mean over the examples of each one's share of errors. The bounds are about this."""
+        return min(float(self.weights[self.is_error].sum()) / self.n, 1.0)
+
+    @property
     def weights(self) -> np.ndarray:
         """Each value's share of its example."""
         if self.token_counts is None:

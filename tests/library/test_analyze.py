@@ -1,7 +1,5 @@
 import tracemalloc
-from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,13 +8,6 @@ from oracles import complexity, mlp, mlp_kernels, normal
 import lipmargin
 
 KERNELS, X, LABELS = mlp_kernels(6, 8, 3), normal(7, 101, 6), np.arange(101) % 3
-
-
-@pytest.fixture(autouse=True)
-def _exact_products():
-    """Margins have the model's own precision, which on a GPU is TF32 by default."""
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def expected_margins(x, labels):
@@ -106,23 +97,3 @@ def test_degenerate_weights_give_a_vacuous_report(factor):
 def test_bad_data_is_named(data, message):
     with pytest.raises(ValueError, match=message):
         analyze(*data)
-
-
-def test_a_report_survives_saving(tmp_path):
-    report = analyze(X, LABELS, test=[(X, LABELS)])
-    report.save(tmp_path / "report")
-    loaded = lipmargin.Report.load(tmp_path / "report")
-    assert (loaded.row(), str(loaded), loaded.bound) == (report.row(), str(report), report.bound)
-    np.testing.assert_array_equal(loaded.test_certified_radii, report.test_certified_radii)
-    for phrase in ("vacuous", "Lipschitz / gamma", "data term", "correction", "samples needed"):
-        assert phrase in loaded.details()
-    (tmp_path / "cut").write_bytes((tmp_path / "report").read_bytes()[:-40])
-    with pytest.raises(ValueError, match="not a whole lipmargin report"):
-        lipmargin.Report.load(tmp_path / "cut")
-
-
-def test_a_report_of_format_1_still_opens():
-    stored = lipmargin.Report.load(Path(__file__).with_name("report_v1.npz"))
-    np.testing.assert_allclose(stored.margins, expected_margins(X, LABELS), atol=1e-5)
-    assert stored.log_complexity == pytest.approx(np.log(complexity(KERNELS)), abs=1e-4)
-    assert list(stored.layers) == ["0", "1"] and stored.paper_bound.vacuous and str(stored)

@@ -107,6 +107,40 @@ def test_a_positional_embedding_is_covered_and_an_offset_is_outside_the_lemma():
     assert shifted.paper_bound is None
 
 
+def test_a_closed_over_scale_that_fits_coin_flips_is_paid_for():
+    rng = np.random.default_rng(0)
+    labels, x = rng.integers(2, size=4000), np.eye(4000, 8000, dtype=np.float32)
+    scale = np.float32(np.concatenate([2 * labels - 1, np.zeros(4000)]))
+    kernel = np.float32([[-1, 1]] * 8000)
+    report = lipmargin.analyze(lambda w, x: (x * scale) @ w, kernel, x, labels, reference=kernel)
+    assert report.train_error == 0 and min(b.value for b in report.bounds.values()) >= 0.5
+
+
+def test_loose_numbers_and_fitted_bits_join_the_union():
+    def nats_in_union(bound, constant=0.0):
+        return 2 * 500 * ((bound.confidence_term - constant) / 3) ** 2
+
+    def model(params, x):
+        hidden = x @ params["kernels"][0]
+        return (jax.nn.relu(hidden) + params["slope"] * jnp.minimum(hidden, 0)) @ params["kernels"][
+            1
+        ]
+
+    plain = lipmargin.analyze(mlp, KERNELS, X, LABELS)
+    fitted = lipmargin.analyze(mlp, KERNELS, X, LABELS, fitted_bits=1000)
+    extra = nats_in_union(fitted.bound) - nats_in_union(plain.bound)
+    assert extra == pytest.approx(1000 * np.log(2), rel=1e-4)
+    extra = nats_in_union(fitted.paper_bound, 8 / 500) - nats_in_union(plain.paper_bound, 8 / 500)
+    assert extra == pytest.approx(1000 * np.log(2), rel=1e-2)
+
+    sloped = lipmargin.analyze(model, {"kernels": KERNELS, "slope": 0.137}, X, LABELS)
+    bits = sum(sloped.loose_bits.values())
+    assert bits >= 32
+    assert nats_in_union(sloped.bound) == pytest.approx(
+        (155 + bits) * np.log(2) + np.log(100), 1e-4
+    )
+
+
 def test_with_enough_samples_the_bound_is_below_one_and_above_the_true_error():
     def batches():
         for seed in range(20):

@@ -1,0 +1,113 @@
+"""A model that is ready for a pass over the data: read, on this process's devices, and measured."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from lipmargin.analysis.passes import Predictions
+from lipmargin.classification import Examples, to_numpy
+from lipmargin.lipschitz import constant
+from lipmargin.lipschitz.pairs import ClassPairs, class_pairs
+from lipmargin.network.graph import Network, read_network
+from lipmargin.network.measurement import Measurement, measure_network
+from lipmargin.network.reading import ApplyFn, batch_like
+from lipmargin.network.weights import PyTree, Weights, is_array
+from lipmargin.norms import intervals
+
+_LAYER_DELTA = 1e-6
+_OWN_STREAM = 1  # Weights trained with `measure` in their loss depend on its start vectors.
+
+
+class Settings(NamedTuple):
+    """The arguments of `analyze` that say how to measure a network."""
+
+    delta: float
+    tight: bool
+    key: jax.Array | None
+    rtol: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Certificate:
+    """A network, and the constants that turn its margins into radii.
+
+    Attributes:
+        network: The network.
+        weights: Its arrays.
+        measurement: Its norms.
+        layer_delta: The chance that one of the measurement's intervals fails.
+        log_lipschitz: ln of the best Lipschitz constant at hand, or infinity.
+        pairs: The constants for each pair of classes, as shares of that one.
+    """
+
+    network: Network
+    weights: Weights
+    measurement: Measurement
+    layer_delta: float
+    log_lipschitz: float
+    pairs: ClassPairs
+
+    def sample_delta(self, delta: float) -> float:
+        """What the measurement's intervals leave of a bound's `delta`."""
+        return delta - self.network.measured * self.layer_delta
+
+    def radii(self, predictions: Predictions) -> np.ndarray:
+        """The certified radius of each labelled prediction, in the model's inputs."""
+        radii = predictions.radii(self.log_lipschitz)
+        if self.network.obstacle:
+            return np.zeros_like(radii)
+        with np.errstate(over="ignore"):
+            return np.minimum(radii, np.exp(float(self.measurement.totals.log_max_radius)))
+
+
+def read(
+    apply_fn: ApplyFn, params: PyTree, examples: Examples, batch_size: int | None
+) -> tuple[Network, Weights]:
+    """Reads the model for inputs like these, under whatever mesh the caller has set."""
+    # A model that shards its batch needs one that its mesh divides.
+    size = max(batch_size, 2) if batch_size else 2 * jax.device_count()
+    return read_network(apply_fn, params, batch_like(examples.example, size))
+
+
+def on_one_device(tree: PyTree) -> PyTree:
+    """The tree with its arrays on this process's first device, free of any mesh."""
+
+    def moved(leaf: jax.Array) -> jax.Array:
+        has_mesh = isinstance(leaf, jax.Array) and hasattr(leaf.sharding, "mesh")
+        return jax.device_put(to_numpy(leaf) if has_mesh else leaf)
+
+    return jax.tree.map(lambda leaf: moved(leaf) if is_array(leaf) else leaf, tree)
+
+
+def certify(
+    network: Network, weights: Weights, reference: PyTree, settings: Settings
+) -> Certificate:
+    """Measures a network, and with `tight` searches for a smaller Lipschitz constant."""
+    weights, layer_delta = on_one_device(weights), _layer_delta(settings.delta, network.measured)
+    randomness = functools.partial(intervals.gaussians, settings.key, stream=_OWN_STREAM)
+    measurement = measure_network(
+        network, weights, reference, randomness, settings.rtol, layer_delta
+    )
+    if network.obstacle:
+        log_lipschitz, pairs = math.inf, ClassPairs(())
+    elif settings.tight:
+        log_lipschitz, pairs = constant.tighten(
+            network, weights, measurement, key=settings.key, delta=2 * layer_delta
+        )
+    else:
+        log_lipschitz = float(measurement.log_lipschitz)
+        pairs = class_pairs(network, weights, measurement)
+    return Certificate(network, weights, measurement, layer_delta, log_lipschitz, pairs)
+
+
+def _layer_delta(delta: float, count: int) -> float:
+    """The chance that one interval fails. All `count` of them use at most half of `delta`."""
+    count = max(count, 1)
+    least = 2 * count * intervals.SMALLEST_DELTA
+    if not least <= delta < 1:
+        raise ValueError(f"With {count} layers, delta must be in [{least:g}, 1), but is {delta}.")
+    return max(min(_LAYER_DELTA, delta / count / 2), intervals.SMALLEST_DELTA)
