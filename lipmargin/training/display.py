@@ -12,7 +12,7 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tqdm import tqdm
 
-from lipmargin.analysis import printing
+from lipmargin import tables
 from lipmargin.runs import Run
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
@@ -111,7 +111,7 @@ def closing_table(run: Run) -> str:
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows with the same keys, in aligned columns. A column that is all None is left out."""
     names = [name for name in rows[0] if any(row[name] is not None for row in rows)]
-    return printing.table([names, *([_cell(row[name]) for name in names] for row in rows)])
+    return tables.table([names, *([_cell(row[name]) for name in names] for row in rows)])
 
 
 def _cell(value: Any) -> str:

@@ -7,7 +7,12 @@ from lipmargin.training.weights import Variables
 
 
 def evaluate(
-    classifier: Classifier, data: Dataset, variables: Variables, reference: Variables | None
+    classifier: Classifier,
+    data: Dataset,
+    variables: Variables,
+    reference: Variables | None,
+    *,
+    tight: bool = False,
 ) -> lipmargin.Report:
     """`analyze` on all training and test examples, as they are stored, without augmentation.
 
@@ -21,6 +26,7 @@ def evaluate(
         data.y_train,
         test=(data.x_test, data.y_test),
         reference=reference,
+        tight=tight,
         fitted_bits=data.fitted_bits,
         input_scale=data.input_scale,
     )

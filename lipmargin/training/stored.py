@@ -94,8 +94,9 @@ def analyze_run(
     classifier = stored.classifier(run_config)
     variables = checkpoints.read_variables(path, classifier.shapes)
     reference = stored.reference(classifier) if run_config.reference == "init" else None
+    examples = stored.data(run_config, data)
     with devices.without_callers_mesh():
-        report = evaluate(classifier, stored.data(run_config, data), variables, reference)
+        report = evaluate(classifier, examples, variables, reference, tight=tight)
     target.parent.mkdir(exist_ok=True)
     with files.writing(target) as temporary:
         report.save(temporary)
