@@ -61,7 +61,10 @@ def _colors_agree(panels: Sequence[Mapping[str, Line2D]]) -> bool:
 
 
 def _add_beneath_page(page: Figure, panels: Sequence[Mapping[str, Line2D]]) -> float:
-    fullest_first = sorted(panels, key=len, reverse=True)
+    def count_series(panel: Mapping[str, Line2D]) -> int:
+        return sum(line.get_color() != lines.KEY_COLOR for line in panel.values())
+
+    fullest_first = sorted(panels, key=count_series, reverse=True)  # It has the labels in order.
     merged = [entry for panel in fullest_first for entry in panel.items()]
     keys_last = dict(sorted(merged, key=lambda entry: entry[1].get_color() == lines.KEY_COLOR))
     columns, height = _layout(keys_last, page.get_figwidth())

@@ -59,7 +59,7 @@ def plot_code_lengths(ax: Axes, reports: Labelled[Report], *, ordered: bool = Fa
     codes = [
         Series(label, color, {part: nats / report.n for part, nats in bound.parts.items()})
         for label, color, report in series.each(reports, ordered)
-        if (bound := report.bounds.get("rounding_bound")) is not None
+        if (bound := report.rounding_bound) is not None
     ]
     shares: Counter[str] = Counter()
     for _, _, parts in codes:

@@ -90,7 +90,8 @@ def run_page(run: Run, cumulative: bool) -> Page:
         if not measures.rounding_bound_says_something(run):
             needed = measures.value(run.evaluation(), "rounding_bound/samples_needed")
             if np.isfinite(needed):
-                lines.note(errors, f"the rounding bound would need {needed:.2g} examples")
+                count = f"{needed:,.0f}" if needed < 1e6 else scales.scientific(needed, digits=2)
+                lines.note(errors, f"the rounding bound would need {count} examples")
         of_runs.plot_lipschitz_ends(lipschitz, run)
         measure = measures.first_with_values([run], "lipschitz_over_margin", "margin/median")
         of_runs.plot_training(ratio, {measure: run}, measure)
@@ -206,7 +207,7 @@ def radii_page(compared: Comparison) -> Page | None:
 
 def bounds_page(compared: Comparison) -> Page | None:
     """Errors beside bounds, and what the rounding bound's code spends its nats on."""
-    if all(report.bounds.get("rounding_bound") is None for report in compared.every_report):
+    if all(report.rounding_bound is None for report in compared.every_report):
         return None
     return _page_of_reports(compared, [of_bounds.plot_bounds, of_bounds.plot_code_lengths])
 

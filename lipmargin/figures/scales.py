@@ -55,13 +55,14 @@ class _PlainTicks(ticker.Formatter):
         assert self.axis is not None
         low, high = sorted(self.axis.get_view_interval())
         plain = all(v == 0 or 1e-3 <= abs(v) < 1e5 for v in values if low <= v <= high)
-        return [self.fix_minus(self(v) if plain or v == 0 else _scientific(v)) for v in values]
+        return [self.fix_minus(self(v) if plain or v == 0 else scientific(v)) for v in values]
 
 
-def _scientific(value: float) -> str:
-    digits, exponent = f"{value:.3e}".split("e")
+def scientific(value: float, digits: int = 4) -> str:
+    """A number as plain text, such as 3·10⁻⁵, with at most this many digits."""
+    factor, exponent = f"{value:.{digits - 1}e}".split("e")
     power = "10" + str(int(exponent)).translate(_SUPERSCRIPTS)
-    return f"{float(digits):g}·{power}" if float(digits) != 1 else power
+    return f"{float(factor):g}·{power}" if float(factor) != 1 else power
 
 
 def shortened(name: str) -> str:
