@@ -14,6 +14,7 @@ from lipmargin.lipschitz.relaxation import Constants, Given, LinearMap, Relaxati
 from lipmargin.network import gains, steps
 from lipmargin.network.graph import Network
 from lipmargin.network.weights import Weights
+from lipmargin.numerics import backend
 from lipmargin.operators.axis import Axis
 from lipmargin.operators.function import LinearFunction
 from lipmargin.operators.linear import Linear
@@ -233,7 +234,7 @@ def _relaxation(network: Network, rank: int | None) -> Relaxation:
     return Relaxation((network, rank), dx, dy, tuple(builder.parts))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(backend.jit_without_tuning, static_argnums=(0, 1))
 def _constants(
     network: Network,
     relaxation: Relaxation,

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from lipmargin.network.model import Model
 from lipmargin.network.weights import Weights
+from lipmargin.numerics import backend
 
 _ROWS, _FEW_ROWS = 16, 8
 _LARGE_EXAMPLE = 2**17
@@ -63,7 +64,7 @@ def _points(model: Model, weights: Weights, leaves: Sequence[jax.Array]) -> jax.
     return jnp.concatenate([nothing, *(x.astype(jnp.float32) for x in sources)], axis=1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(backend.jit_without_tuning, static_argnums=0)
 def _outputs_and_gradients(
     model: Model,
     weights: Weights,

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lipmargin.lipschitz.relaxation import Constants, Relaxation, Unknown
+from lipmargin.numerics import backend
 
 _MOST_COLUMNS = 16
 _MOST_ENTRIES = 2**26
@@ -80,7 +81,7 @@ def _scalings(state: _State) -> list[np.ndarray]:
     return [*(backward / forward for forward, backward in inner), at_input, 1 / at_output]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(backend.jit_without_tuning, static_argnums=0, donate_argnums=2)
 def _sweep(
     relaxation: Relaxation, constants: Sequence[Constants], state: _State, momentum: float
 ) -> _State:

@@ -18,7 +18,7 @@ from lipmargin.lipschitz import scalings
 from lipmargin.lipschitz.progress import progress_bar
 from lipmargin.lipschitz.relaxation import Constants, Relaxation
 from lipmargin.norms import intervals
-from lipmargin.numerics import scaling, stacks
+from lipmargin.numerics import backend, scaling, stacks
 from lipmargin.operators.protocol import Operator
 
 Starts = Callable[[Sequence[Operator]], np.ndarray | jax.Array]
@@ -91,7 +91,7 @@ class ScaledOperator:
         return jnp.concatenate([sources[index].ravel() for index in sorted(sources)]) / _HEADROOM
 
 
-@functools.partial(jax.jit, static_argnames=("operator", "rtol", "delta"))
+@functools.partial(backend.jit_without_tuning, static_argnums=(0, 3, 4))
 def _norm_from_above(
     operator: ScaledOperator, weights: ScaledWeights, starts: jax.Array, rtol: float, delta: float
 ) -> jax.Array:
