@@ -19,7 +19,7 @@ class _Contest:
     """The gaps between the labels' logits and all others, for the examples of one probe."""
 
     def __init__(self, probe: Probe, labels: np.ndarray) -> None:
-        self._outputs = probe.classes
+        self._outputs = probe.logits_per_position
         self._labels = labels.reshape(len(labels), -1, 1)
 
     def gaps(self, outputs: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ def margins_and_slopes(probe: Probe, labels: np.ndarray | None) -> tuple[np.ndar
     """
     outputs = probe.outputs(probe.points)
     if labels is None:
-        labels = outputs.reshape(probe.rows, -1, probe.classes).argmax(axis=-1)
+        labels = outputs.reshape(probe.rows, -1, probe.logits_per_position).argmax(axis=-1)
     contest = _Contest(probe, labels)
     gaps = contest.gaps(outputs)
     _, gradients = probe(probe.points, contest.cotangents(gaps.argmin(axis=1)))

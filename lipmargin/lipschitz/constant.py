@@ -3,11 +3,12 @@
 import functools
 import math
 import numbers
+import warnings
 
 import jax
 import numpy as np
 
-from lipmargin.classification import MARGIN_LIPSCHITZ, to_numpy
+from lipmargin.classification import MARGIN_LIPSCHITZ, LogitShape, to_numpy
 from lipmargin.lipschitz import linearization, local, upper
 from lipmargin.lipschitz.pairs import ClassPairs, class_pairs
 from lipmargin.network.graph import Network, read_network
@@ -62,7 +63,7 @@ def tighten(
     log_upper = _log_upper_end(network, weights, measurement, local.STEPS, key, delta / 2)
     log_saved = float(measurement.log_lipschitz) - log_upper
     pairs = class_pairs(network, weights, measurement)
-    has_one_logit = network.model.output.shape[1:][-1:] in ((), (1,))
+    has_one_logit = LogitShape.of(network.model.output.shape).outputs == 1
     if has_one_logit or not (pairs.points and log_saved > 0):
         return log_upper, pairs
 
@@ -128,7 +129,8 @@ def lipschitz_constant(
 
     Returns:
         An `Interval` of Python floats. Its upper end is infinite if no constant is known, and
-        `measure(...).obstacle` then says why. It is NaN if the weights hold NaN.
+        `measure(...).obstacle` then says why. It is infinite too, with a warning, if the lower
+        end refutes a declared constant, and NaN if the weights hold NaN.
 
     Raises:
         ValueError: If `steps` or `delta` is out of range, if the inputs are empty or not finite, or
@@ -158,4 +160,11 @@ def lipschitz_constant(
     measurement = measure_network(network, weights, None, starts, _LAYERS_RTOL, delta)
     with np.errstate(over="ignore"):
         upper_end = float(np.exp(_log_upper_end(network, weights, measurement, steps, key, delta)))
+    if lower > upper_end:
+        warnings.warn(
+            f"The model attains a slope of {lower:.6g}, above its upper end of {upper_end:.6g}, so "
+            "that is withdrawn. Check the constants that were given to declare_lipschitz.",
+            stacklevel=2,
+        )
+        upper_end = math.inf
     return Interval(lower, upper_end)

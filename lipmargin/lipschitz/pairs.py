@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lipmargin.classification import MARGIN_LIPSCHITZ, margins
+from lipmargin.classification import MARGIN_LIPSCHITZ, LogitShape, margins
 from lipmargin.network.graph import Network
 from lipmargin.network.layers import TrainedLayer
 from lipmargin.network.measurement import Measurement
@@ -75,7 +75,7 @@ def _head(network: Network) -> TrainedLayer | None:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _points(network: Network, weights: Weights, upper_ends: jax.Array) -> tuple[jax.Array, ...]:
-    if network.model.output.shape[1:][-1:] in ((), (1,)):
+    if LogitShape.of(network.model.output.shape).outputs == 1:
         # A single logit is the gap itself, so it needs no factor of sqrt(2).
         return (jnp.array([[0], [1 / MARGIN_LIPSCHITZ]], jnp.float32),)
     if (head := _head(network)) is None:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from lipmargin.classification import LogitShape
 from lipmargin.network.model import Model
 from lipmargin.network.weights import Weights
 from lipmargin.numerics import backend
@@ -53,15 +54,15 @@ def _without_stops(model: Model) -> Model:
 
 
 def _widths(model: Model) -> list[int]:
-    """How many entries of each source belong to one row. Where that is not known, all do."""
-    return [x.size // model.batch_size if x in model.places else x.size for x in model.sources]
+    """How many entries of each source belong to one example."""
+    return [source.size // model.batch_size for source in model.sources]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _points(model: Model, weights: Weights, leaves: Sequence[jax.Array]) -> jax.Array:
-    sources = model.values(weights, leaves, model.sources)
-    nothing = jnp.zeros((len(leaves[0]), 0), jnp.float32)
-    return jnp.concatenate([nothing, *(x.astype(jnp.float32) for x in sources)], axis=1)
+    sources = zip(model.values(weights, leaves, model.sources), _widths(model), strict=True)
+    parts = [rows[:, :width].astype(jnp.float32) for rows, width in sources]
+    return jnp.concatenate([jnp.zeros((len(leaves[0]), 0), jnp.float32), *parts], axis=1)
 
 
 @functools.partial(backend.jit_without_tuning, static_argnums=0)
@@ -92,7 +93,7 @@ class Probe:
     Attributes:
         points: `(rows, entries)`, the examples' own points.
         rows: The number of examples.
-        classes: The number of logits at each position.
+        logits_per_position: The number of logits at each position.
         output_size: The number of logits of one example.
     """
 
@@ -100,7 +101,7 @@ class Probe:
         self._model, self._weights, self._leaves = model, weights, leaves
         self.points = np.asarray(_points(model, weights, leaves))
         self.rows = len(self.points)
-        self.classes = model.output.shape[-1] if model.output.shape[1:] else 1
+        self.logits_per_position = LogitShape.of(model.output.shape).outputs
         self.output_size = model.output.size // model.batch_size
 
     @property

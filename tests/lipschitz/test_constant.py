@@ -196,8 +196,15 @@ def halved_thrice(x):
 )
 def test_the_lower_end_is_not_misled(function, constant, least):
     eye, zeros = np.eye(5, dtype="f"), np.zeros((1, 5), "f")
-    lower, _ = lipschitz_constant(lambda w, x: function(x @ w), eye, zeros, steps=5)
+    lower, _ = lipschitz_constant(lambda w, x: function(x @ w), eye, zeros, steps=0)
     assert least <= lower <= constant
+
+
+def test_a_false_declaration_is_not_passed_on():
+    model = lambda w, x: lipmargin.declare_lipschitz(jnp.tanh, 0.1)(x) @ w  # noqa: E731
+    with pytest.warns(UserWarning, match="declare_lipschitz"):
+        lower, upper = lipschitz_constant(model, np.eye(5, dtype="f"), INPUTS, steps=0)
+    assert 0.1 < lower <= 1 and upper == math.inf
 
 
 def test_new_weights_compile_nothing():

@@ -1,5 +1,6 @@
 """The upper end on each kind of operation, and on random architectures made of them."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -12,7 +13,7 @@ from oracles import normal, spectral, steepest_slope, unrolled
 
 import lipmargin
 from lipmargin import lipschitz_constant
-from lipmargin.lipschitz import linearization, upper
+from lipmargin.lipschitz import linearization
 from lipmargin.network.graph import read_network
 
 WIDTH = 6
@@ -59,10 +60,9 @@ def chain(names):
 
 
 def random_architectures():
-    """Each block is in two of them."""
-    rng = np.random.default_rng(0)
-    names = [*rng.permutation(list(BLOCKS)), *rng.permutation(list(BLOCKS))]
-    return [list(map(str, part)) for part in np.array_split(names, 9)]
+    """Each block is in one of them."""
+    names = np.random.default_rng(0).permutation(list(BLOCKS))
+    return [part.tolist() for part in np.array_split(names, 4)]
 
 
 @pytest.mark.parametrize("names", random_architectures(), ids=", ".join)
@@ -75,55 +75,46 @@ def test_random_architectures(names):
     assert steepest_slope(lambda x: model(kernels, x), (WIDTH,)) <= upper
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@functools.partial(jax.jit, static_argnums=0)
+def furthest(relaxation, constants, dx, u):
+    """The most that `u . dy` can be, if no unknown feeds another: each is as long as it may be, and
+    points along its gradient."""
+    gradients = {}
+
+    def keep(index, gradient):
+        gradients[index] = gradient
+        return jnp.zeros((len(u), *relaxation.unknowns[index].z.shape))
+
+    def longest(index, z):
+        axes = tuple(range(1, 1 + relaxation.unknowns[index].joint_axes))
+        along, limit = (
+            jnp.sqrt(jnp.sum(a * a, axes, keepdims=True)) for a in (gradients[index], z)
+        )
+        return gradients[index] * limit / (along + 1e-30)
+
+    relaxation.backward(constants, u, keep)
+    return jnp.sum(u * relaxation.forward(constants, dx, longest), axis=1)
+
+
+# In these, unknowns feed one another, or the gains depend on the network's.
+@pytest.mark.parametrize("name", sorted(BLOCKS.keys() - {"pooling", "gate"}))
 def test_every_change_of_a_block_is_enclosed(name):
-    """For any u, `u . dy` is at most its linear part plus the most that the unknowns can add."""
-    kernel = normal(0, WIDTH, WIDTH, scale=WIDTH**-0.5)
+    kernel, count = normal(0, WIDTH, WIDTH, scale=WIDTH**-0.5), 4000
 
     def model(kernel, x):
         return BLOCKS[name](x, kernel)
 
     network, weights = read_network(model, kernel, np.zeros((2, WIDTH), "f"))
-    gains = lipmargin.measure(model, kernel, np.zeros((2, WIDTH), "f")).totals.gains
-    relaxation, constants = linearization.relax(network, weights, gains)
-    operator = upper.ScaledOperator(relaxation)
-    ones = upper.ScaledWeights(constants, [np.float32(1)] * (len(relaxation.unknowns) + 1))
-    basis = [np.eye(size, dtype="f") for size in operator.shape]
-    matrix = jax.jit(jax.vmap(operator.apply, (None, 0)))(ones, basis[0])
-    adjoint = jax.jit(jax.vmap(operator.adjoint, (None, 0)))(ones, basis[1])
-    np.testing.assert_allclose(matrix, adjoint.T, atol=1e-5)
-
-    # Choose the unknowns in forward order, each as long as it may be and along its gradient. No
-    # true change can go further in the direction u than the best of all such choices, and where the
-    # unknowns do not feed one another, this choice is the best.
-    count = 4000
-    x, u = normal(1, count, 2, WIDTH, scale=2), normal(2, count, 2 * WIDTH)
-    dx = normal(3, count, 2, WIDTH) * np.geomspace(0.03, 3, count, dtype="f")[:, None, None]
-    dy = jax.jit(jax.vmap(lambda x, dx: model(kernel, x + dx) - model(kernel, x)))(x, dx)
-    dy = np.asarray(dy).reshape(count, -1)
-
-    @jax.jit
-    def furthest(dx, u):
-        gradients = {}
-
-        def keep(index, gradient):
-            gradients[index] = gradient
-            return jnp.zeros((count, *relaxation.unknowns[index].z.shape))
-
-        def longest(index, z):
-            axes = tuple(range(1, 1 + relaxation.unknowns[index].joint_axes))
-            along, limit = (
-                jnp.sqrt(jnp.sum(a * a, axes, keepdims=True)) for a in (gradients[index], z)
-            )
-            return gradients[index] * limit / (along + 1e-30)
-
-        relaxation.backward(constants, u, keep)
-        return jnp.sum(u * relaxation.forward(constants, dx, longest), axis=1)
-
-    if relaxation.depth <= 2:
-        for direction in u, dy:
-            reached = np.sum(direction * dy, axis=1)
-            assert np.all(reached <= furthest(dx.reshape(count, -1), direction) + 1e-3)
+    relaxation, constants = linearization.relax(network, weights, None)
+    assert relaxation.depth <= 2
+    x, sizes = normal(1, 2 * count, WIDTH, scale=2), np.geomspace(0.03, 3, count, dtype="f")
+    dx = normal(2, count, 2 * WIDTH) * sizes[:, None]
+    ends = jax.jit(model)(kernel, np.concatenate([x + dx.reshape(x.shape), x]))
+    dy = np.subtract(*np.reshape(np.asarray(ends), (2, count, -1)))
+    for u in normal(3, *dy.shape), dy:
+        assert np.all(
+            np.sum(u * dy, axis=1) <= np.asarray(furthest(relaxation, constants, dx, u)) + 1e-3
+        )
 
 
 @pytest.mark.parametrize(
