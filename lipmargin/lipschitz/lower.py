@@ -13,6 +13,7 @@ from lipmargin.lipschitz.probe import Probe, lengths, unit
 from lipmargin.lipschitz.progress import progress_bar
 
 _POWER_STEPS = 3
+_WIDEST = 0.5
 _MOMENTUM = 0.5
 _ROUNDING = 1e-5
 _OUTPUT_ROUNDING = 2.4e-7
@@ -54,11 +55,12 @@ def _confirmed(probe: Probe, candidate: _Candidate, scale: float) -> float:
 def _schedule(climbs: int) -> list[tuple[float, float]]:
     """For each step, half the distance within a pair and the length of its move, over the scale.
 
-    The steps in which the pairs stay put are power steps on the Jacobian.
+    The steps in which the pairs stay put are power steps on the Jacobian. The first is wide, for
+    models whose slope only a difference quotient can show.
     """
-    staying = [(1e-3, 0.0)] * _POWER_STEPS
-    spans, moves = np.geomspace(0.5, 0.01, climbs), np.geomspace(0.12, 0.01, climbs)
-    return [*staying, *zip(spans.tolist(), moves.tolist(), strict=True), *staying]
+    spans, moves = np.geomspace(_WIDEST, 0.01, climbs), np.geomspace(0.12, 0.01, climbs)
+    climbing = zip(spans.tolist(), moves.tolist(), strict=True)
+    return [(_WIDEST, 0.0), *[(1e-3, 0.0)] * 2, *climbing, *[(1e-3, 0.0)] * _POWER_STEPS]
 
 
 @np.errstate(all="ignore")
@@ -92,7 +94,7 @@ def steepest_slope(starts: Probe, climbs: int, reach: float, rng: np.random.Gene
             row = int(slopes.argmax())
             if slopes[row] > (best.slope if best else 0):
                 best = _Candidate(float(slopes[row]), row, points[row], gradients[row, None])
-            if best is None and span >= 0.1:
+            if best is None and span == _WIDEST:
                 quotients = _quotients(ends, points.reshape(2, pairs, -1), _ROUNDING)
                 widest_quotient = max(widest_quotient, _largest(quotients))
 
