@@ -24,7 +24,7 @@ def next_step(report: "Report") -> str | None:
 
 def _not_finite(report: "Report") -> str | None:
     if np.isnan(report.margins).any() or math.isnan(report.log_lipschitz):
-        return "Some weights or logits are NaN: go back to weights from before training diverged."
+        return "Some weights or logits are NaN: look for diverged training, or ids out of range."
     return None
 
 

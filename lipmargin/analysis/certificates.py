@@ -74,7 +74,7 @@ def read(
 
 
 def on_one_device(tree: PyTree) -> PyTree:
-    """The tree with its arrays on this process's first device, free of any mesh."""
+    """The tree with its arrays on one of this process's devices, free of any mesh."""
 
     def moved(leaf: jax.Array) -> jax.Array:
         has_mesh = isinstance(leaf, jax.Array) and hasattr(leaf.sharding, "mesh")

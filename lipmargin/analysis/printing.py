@@ -116,7 +116,7 @@ def _bound_summary(report: "Report") -> Iterator[str]:
         count = len(report.bounds)
         lowest = f", and the lowest of all {count} at most {min(count * report.delta, 1):g}"
         yield _paragraph(f"{chance}{lowest if count > 1 else ''}.")
-    others = {"Vacuous, so saying nothing of the error": vacuous, "Left out": list(report.missing)}
+    others = {"Too high to say anything (vacuous)": vacuous, "Left out": list(report.missing)}
     notes = [f"{label}: {', '.join(names)}." for label, names in others.items() if names]
     if notes:
         yield _paragraph(" ".join([*notes, "print(report.details()) says why."]))

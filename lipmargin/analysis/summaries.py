@@ -88,7 +88,7 @@ def _chain(
         spectral=np.array([layer.spectral.upper for layer in layers]),
         group=np.array([layer.group for layer in layers]),
         log_rho=float(gains.fixed - gains.before[0]),
-        width=network.width,
+        width=max(network.width, 2),  # A single logit stands for two.
         log_rms=float(_log_rms(data) + gains.before[0]),
         loose_bits=loose_bits,
     )

@@ -85,7 +85,8 @@ def _margins(logits: jax.Array, labels: jax.Array) -> jax.Array:
         return sign * logits[..., 0]
 
     # Masks stand in for indexing, which explicitly sharded logits would not allow.
-    is_own = indices[..., None] == jnp.arange(logits.shape[-1], dtype=indices.dtype)
+    classes = jnp.arange(logits.shape[-1], dtype=indices.dtype)
+    is_own = indices[..., None] == jnp.expand_dims(classes, range(indices.ndim))
     own = jnp.sum(jnp.where(is_own, logits, 0), axis=-1)
     rival = jnp.max(jnp.where(is_own, -jnp.inf, logits), axis=-1)
     # On a CPU a maximum may pass over NaN, so NaN is looked for apart.

@@ -1,4 +1,4 @@
-"""`analyze` against the work that it cannot avoid, and its two bounds on trained networks."""
+"""`analyze` against the work that it cannot avoid, and its bounds on trained networks."""
 
 import contextlib
 import io
@@ -15,16 +15,20 @@ from lipmargin.training import data, load_model, train_and_evaluate
 N = 60_000
 
 
-def _trained(name: str, config: ConfigDict) -> Rows:
+def _trained(name: str, config: ConfigDict, bare_batch_sizes: list[int], rounds: int) -> Rows:
     quiet = contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO())
     with tempfile.TemporaryDirectory() as folder, quiet[0], quiet[1]:
         run = train_and_evaluate(config, folder)
         apply_fn, variables = load_model(folder)
     row = run.evaluation()
-    ours, papers = row["bound/samples_needed"], row["paper_bound/samples_needed"]
+    needed = (
+        f"{row[column]:.1e} for `{bound}`"
+        for bound in ("rounding_bound", "bound", "paper_bound")
+        if (column := f"{bound}/samples_needed") in row
+    )
     yield (
         f"{name}, {config.epochs} epochs, test error {row['test_error']:.1%}: `samples_needed`",
-        f"{ours:.1e}, against {papers:.1e} for `paper_bound`: {papers / ours:.1e} times fewer",
+        ", ".join(needed),
     )
 
     dataset, variables, forward = data.load(config), jax.device_put(variables), jax.jit(apply_fn)
@@ -34,16 +38,21 @@ def _trained(name: str, config: ConfigDict) -> Rows:
         norms = lipmargin.measure(apply_fn, variables, x[:1])
         return norms, [forward(variables, x[i : i + batch_size]) for i in range(0, N, batch_size)]
 
-    bares = (lambda size=size: bare(size) for size in (50, 250, 2000))
-    full, *others = side_by_side(
-        lambda: lipmargin.analyze(apply_fn, variables, x, y), *bares, rounds=3
+    without_rounding, default, *bares = side_by_side(
+        lambda: lipmargin.analyze(apply_fn, variables, x, y, rounding=False),
+        lambda: lipmargin.analyze(apply_fn, variables, x, y),
+        *(lambda size=size: bare(size) for size in bare_batch_sizes),
+        rounds=rounds,
     )
-    yield (
-        f"{name}: `analyze` on {N:,} examples",
-        f"{duration(full)}, {full / min(others):.2f} times a jitted forward pass plus `measure`",
-    )
+    for call, seconds in ("analyze(rounding=False)", without_rounding), ("analyze", default):
+        ratio = seconds / min(bares)
+        yield (
+            f"{name}: `{call}` on {N:,} examples",
+            f"{duration(seconds)}, {ratio:.2f} times a jitted forward pass plus `measure`",
+        )
 
 
 def run() -> Rows:
-    yield from _trained("MLP on MNIST", mlp(epochs=5))
-    yield from _trained("AlexNet 32 on CIFAR-10", alexnet(32, epochs=10, eval_every=10))
+    yield from _trained("MLP on MNIST", mlp(epochs=5), [50, 250, 2000], rounds=3)
+    config = alexnet(32, epochs=10, eval_every=10)
+    yield from _trained("AlexNet 32 on CIFAR-10", config, [50], rounds=1)

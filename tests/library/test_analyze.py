@@ -75,7 +75,7 @@ def test_degenerate_weights_give_a_vacuous_report(factor):
     report = lipmargin.analyze(mlp, [KERNELS[0], factor * KERNELS[1]], X, LABELS, batch_size=16)
     assert report.train_error == 1 and report.bound.vacuous and report.paper_bound.vacuous
     assert lipmargin.certified_accuracy(report.certified_radii, 0) == 0
-    assert "Vacuous" in report.details()
+    assert "vacuous" in str(report)
 
 
 @pytest.mark.parametrize(
