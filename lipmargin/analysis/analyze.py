@@ -1,5 +1,6 @@
 """`analyze`: from a model and its data to a `Report`."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 
@@ -13,7 +14,7 @@ from lipmargin.analysis.passes import Predictions
 from lipmargin.analysis.report import AsRun, Report
 from lipmargin.bounds import catalog
 from lipmargin.bounds.rounding import Plan, RoundingBound, Tolerances
-from lipmargin.bounds.statistics import ErrorBound, Margins, Missing
+from lipmargin.bounds.statistics import ErrorBound, Missing
 from lipmargin.classification import Examples, Stream, to_numpy
 from lipmargin.lipschitz import local
 from lipmargin.network.reading import ApplyFn
@@ -95,8 +96,7 @@ def analyze(
     if test_examples and test_examples.example != train_examples.example:
         test_network, test_weights = certificates.read(apply_fn, params, test_examples, batch_size)
 
-    # Only tracing needs the caller's mesh. The passes have their own, over the local devices.
-    with jax.set_mesh(None):
+    with certificates.without_mesh():
         stream = passes.stream_for(network, train_examples, batch_size)
         settings = certificates.Settings(delta, tight, key, rtol)
         reference = certificates.on_one_device(reference)
@@ -112,12 +112,14 @@ def analyze(
         else:
             trained, _ = passes.predict(network, weights, certificate.pairs, stream)
         nearby = local.explore(network, weights, *stream.sample, tight=tight, key=key)
+        certificate = certificate.checked_against(nearby.log_lipschitz_lower)
 
         tested, test_radii = None, None
         if test_examples:
             own = certificate
             if test_network != network:
                 own = certificates.certify(test_network, test_weights, None, settings)
+                own = dataclasses.replace(own, refutation=certificate.refutation)
             tested, test_radii = _tested(own, test_examples, batch_size)
 
         statistics = summaries.statistics(
@@ -134,7 +136,7 @@ def analyze(
         log_lipschitz=certificate.log_lipschitz,
         log_lipschitz_lower=nearby.log_lipschitz_lower,
         log_complexity=statistics.log_complexity,
-        obstacle=network.obstacle,
+        obstacle=certificate.obstacle,
         tight=bool(tight),
         data_norm=statistics.data.frobenius,
         classes=statistics.classes,
@@ -198,8 +200,10 @@ def _with_rounding(
         fitted_bits=fitted_bits,
     )
     predictions, results = passes.predict(network, weights, certificate.pairs, stream, plan.jobs)
-    margins = predictions.labelled_margins()
-    return predictions, plan.bound(results, margins.example_error_rate, margins.n)
+    # With the larger of the two errors, the bound holds for the model as it runs too.
+    margins, as_run = predictions.labelled_margins(), predictions.labelled_margins_as_run()
+    error = max(margins.example_error_rate, as_run.example_error_rate)
+    return predictions, plan.bound(results, error, margins.n)
 
 
 def _tested(
@@ -220,9 +224,10 @@ def _as_run(trained: Predictions, tested: Predictions | None) -> AsRun | None:
         return None
     exact = np.concatenate([predictions.labelled_margins().values for predictions in sets])
     as_run = [predictions.labelled_margins_as_run() for predictions in sets]
+    rounded = np.concatenate([margins.values for margins in as_run])
     return AsRun(
-        train_error=Margins(as_run[0]).error_rate,
-        test_error=None if tested is None else Margins(as_run[1]).error_rate,
-        largest_margin_change=float(np.max(np.abs(np.concatenate(as_run) - exact))),
-        changed_share=float(np.mean((np.concatenate(as_run) > 0) != (exact > 0))),
+        train_error=as_run[0].error_rate,
+        test_error=None if tested is None else as_run[1].error_rate,
+        largest_margin_change=float(np.max(np.abs(rounded - exact))),
+        changed_share=float(np.mean((rounded > 0) != (exact > 0))),
     )

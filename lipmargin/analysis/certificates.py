@@ -1,5 +1,6 @@
 """A model that is ready for a pass over the data: read, on this process's devices, and measured."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -17,6 +18,7 @@ from lipmargin.network.measurement import Measurement, measure_network
 from lipmargin.network.reading import ApplyFn, batch_like
 from lipmargin.network.weights import PyTree, Weights, is_array
 from lipmargin.norms import intervals
+from lipmargin.tables import from_log
 
 _LAYER_DELTA = 1e-6
 _OWN_STREAM = 1  # Weights trained with `measure` in their loss depend on its start vectors.
@@ -42,6 +44,7 @@ class Certificate:
         layer_delta: The chance that one of the measurement's intervals fails.
         log_lipschitz: ln of the best Lipschitz constant at hand, or infinity.
         pairs: The constants for each pair of classes, as shares of that one.
+        refutation: If the model was seen to be steeper than its constant, a sentence that says so.
     """
 
     network: Network
@@ -50,6 +53,23 @@ class Certificate:
     layer_delta: float
     log_lipschitz: float
     pairs: ClassPairs
+    refutation: str | None = None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why there is no Lipschitz constant, if there is none."""
+        return self.refutation or self.network.obstacle
+
+    def checked_against(self, log_slope: float) -> "Certificate":
+        """This certificate, without its constant if the model attains a greater slope."""
+        if not log_slope > self.log_lipschitz:
+            return self
+        refutation = (
+            f"The model attains a slope of {from_log(log_slope)}, above its upper end of "
+            f"{from_log(self.log_lipschitz)}, so that is withdrawn. Check the constants that were "
+            "given to declare_lipschitz."
+        )
+        return dataclasses.replace(self, log_lipschitz=math.inf, refutation=refutation)
 
     def sample_delta(self, delta: float) -> float:
         """What the measurement's intervals leave of a bound's `delta`."""
@@ -58,7 +78,7 @@ class Certificate:
     def radii(self, predictions: Predictions) -> np.ndarray:
         """The certified radius of each labelled prediction, in the model's inputs."""
         radii = predictions.radii(self.log_lipschitz)
-        if self.network.obstacle:
+        if self.obstacle:
             return np.zeros_like(radii)
         with np.errstate(over="ignore"):
             return np.minimum(radii, np.exp(float(self.measurement.totals.log_max_radius)))
@@ -71,6 +91,13 @@ def read(
     # A model that shards its batch needs one that its mesh divides.
     size = max(batch_size, 2) if batch_size else 2 * jax.device_count()
     return read_network(apply_fn, params, batch_like(examples.example, size))
+
+
+def without_mesh() -> contextlib.AbstractContextManager:
+    """Sets the caller's mesh aside. Only tracing needs it: each pass has a mesh of its own."""
+    # Setting no mesh where there is none would still make every jitted function compile again.
+    is_set = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
 def on_one_device(tree: PyTree) -> PyTree:

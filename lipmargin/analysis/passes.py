@@ -54,10 +54,10 @@ class Predictions(NamedTuple):
             np.asarray(self.margins[self.is_labelled]), np.asarray(counts) if has_tokens else None
         )
 
-    def labelled_margins_as_run(self) -> np.ndarray:
+    def labelled_margins_as_run(self) -> Margins:
         """The same for the model as it runs."""
         margins = self.margins if self.margins_as_run is None else self.margins_as_run
-        return np.asarray(margins[self.is_labelled])
+        return self.labelled_margins()._replace(values=np.asarray(margins[self.is_labelled]))
 
     def data_norms(self) -> DataNorms:
         """The sizes of all the inputs."""

@@ -28,7 +28,9 @@ def save(fields: Fields, path: str | os.PathLike[str]) -> None:
             f"{path} is not a lipmargin report, so it is left as it is: move it, or save the "
             "report under another name."
         )
-    arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+    arrays: Fields = {
+        name: value for name, value in fields.items() if isinstance(value, np.ndarray)
+    }
     rest = {name: value for name, value in fields.items() if name not in arrays}
     text = json.dumps(rest, default=dataclasses.asdict)
     with files.replacing(path) as temporary, temporary.open("wb") as file:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import cast
 
 import jax
 import numpy as np
@@ -40,35 +41,23 @@ def statistics(
         delta: The chance that a bound may fail.
     """
     network, measurement = certificate.network, _in_float64(certificate.measurement)
-    data = trained.data_norms()
+    data, outside = trained.data_norms(), _outside_theorem(certificate)
     return Statistics(
         train=trained.labelled_margins(),
         test=None if tested is None else tested.labelled_margins(),
         classes=logits.classes,
         data=data,
-        log_lipschitz=math.inf if network.obstacle else float(measurement.log_lipschitz),
-        log_complexity=math.inf if network.obstacle else float(measurement.log_complexity),
+        log_lipschitz=math.inf if certificate.obstacle else float(measurement.log_lipschitz),
+        log_complexity=math.inf if certificate.obstacle else float(measurement.log_complexity),
         names=[*network.names, *(bias.name for bias in network.biases)],
-        cover=_cover(network, measurement, data, logits, loose_bits),
-        chain=_chain(network, measurement, data, loose_bits),
-        rounding=rounded,
+        cover=outside
+        or theorem.cover_of(
+            network, measurement.totals, _log_rms(data), loose_bits, logits.margin_lipschitz
+        ),
+        chain=outside or _chain(network, measurement, data, loose_bits),
+        rounding=Missing(certificate.refutation) if certificate.refutation else rounded,
         delta=delta,
         sample_delta=certificate.sample_delta(delta),
-    )
-
-
-def _cover(
-    network: Network,
-    measurement: Measurement,
-    data: DataNorms,
-    logits: LogitShape,
-    loose_bits: float,
-) -> theorem.Cover | Missing:
-    """What lipmargin's theorem needs, or why it does not cover the network."""
-    if reason := _outside_theorem(network):
-        return Missing(reason)
-    return theorem.cover_of(
-        network, measurement.totals, _log_rms(data), loose_bits, logits.margin_lipschitz
     )
 
 
@@ -76,8 +65,6 @@ def _chain(
     network: Network, measurement: Measurement, data: DataNorms, loose_bits: float
 ) -> theorem.Chain | Missing:
     """What the paper's lemma needs, or why it does not cover the network."""
-    if reason := _outside_theorem(network):
-        return Missing(reason)
     gains, layers = measurement.totals.gains, measurement.layers.values()
     if not (network.is_chain and log_space.is_zero(gains.largest_constant)):
         return Missing(
@@ -98,9 +85,9 @@ def _chain(
 def leading_terms(certificate: Certificate, data: DataNorms) -> dict[str, float]:
     """`Report.earlier_bounds`: ln of the leading term of each work that covers the network."""
     network, measurement = certificate.network, _in_float64(certificate.measurement)
-    if _outside_theorem(network) or not network.layers:
+    if _outside_theorem(certificate) or not network.layers:
         return {}
-    terms = {}
+    terms: dict[str, float] = {}
     if network.is_relu_chain:
         spectral = np.array([layer.spectral.upper for layer in measurement.layers.values()])
         frobenius, row_sums = np.asarray(_entrywise_norms(network, certificate.weights), float)
@@ -113,9 +100,11 @@ def leading_terms(certificate: Certificate, data: DataNorms) -> dict[str, float]
     return terms | earlier.our_term(np.concatenate([layers, biases]), data)
 
 
-def _outside_theorem(network: Network) -> str | None:
-    reason = network.outside_theorem
-    return reason and f"The proof does not cover this model: {reason}."
+def _outside_theorem(certificate: Certificate) -> Missing | None:
+    if certificate.refutation:
+        return Missing(certificate.refutation)
+    reason = certificate.network.outside_theorem
+    return Missing(f"The proof does not cover this model: {reason}.") if reason else None
 
 
 def _in_float64(measurement: Measurement) -> Measurement:
@@ -136,6 +125,7 @@ def _entrywise_norms(network: Network, weights: Weights) -> tuple[jax.Array, jax
         return operator.frobenius_norm(kernel * scale) / scale, operator.max_row_sum(kernel)
 
     # A ReLU chain has no frozen layers.
-    pairs = zip(network.stacks, network.kernels(weights), strict=True)
+    operators = cast(list[Linear], list(network.stacks))
+    pairs = zip(operators, network.kernels(weights), strict=True)
     by_stack = [stacks.over(functools.partial(norms, operator), stack) for operator, stack in pairs]
     return network.in_layer_order(stacks.join(by_stack))

@@ -131,7 +131,8 @@ def log_network_size(log_sizes: Real, log_gains_after: Real) -> Real:
     >>> round(math.exp(log_network_size(np.zeros(4), 0.0)), 3)
     8.0
     """
-    return log_norm(log_sizes + log_gains_after, 2 / 3)
+    xp = namespace(log_sizes, log_gains_after)
+    return log_norm(xp.add(log_sizes, log_gains_after), 2 / 3)
 
 
 def shares_of_eps(log_sizes: Real, log_gains_after: Real) -> np.ndarray | jax.Array:

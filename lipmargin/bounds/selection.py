@@ -178,7 +178,7 @@ def _candidates(ordered: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate([quantiles, between]).astype(np.float32)).astype(float)
 
 
-def _log_samples_needed(value_at: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
+def _log_samples_needed(value_at: Callable[[np.ndarray], covering.Real], count: int) -> np.ndarray:
     """Bisects ln n. Both bounds are above 1 for n = 8, and fall from there."""
     low, high = np.full(count, math.log(8)), np.full(count, _LARGEST_LOG_N)
     for _ in range(32):

@@ -39,7 +39,7 @@ def exact_distances(kernel, x, labels, bias=0):
         return np.maximum(np.nanmin(leads / lengths, axis=1), 0)
 
 
-def test_a_half_precision_model_gets_the_real_functions_radii_and_its_departure():
+def test_a_half_precision_model_gets_the_real_functions_radii_and_its_departure(tmp_path):
     model, x = nn.Dense(2, dtype=jnp.bfloat16), normal(0, 2000, 16)
     params = model.init(jax.random.key(0), x)
     kernel = np.asarray(params["params"]["kernel"])
@@ -54,6 +54,9 @@ def test_a_half_precision_model_gets_the_real_functions_radii_and_its_departure(
     assert report.as_run.test_error == np.mean(as_run >= 0)
     change = np.abs(as_run - report.margins).max()
     assert report.as_run.largest_margin_change == pytest.approx(change, rel=1e-3)
+    assert report.rounding_bound.margin_loss >= report.as_run.train_error
+    report.save(tmp_path / "report")
+    assert lipmargin.Report.load(tmp_path / "report").as_run == report.as_run
     assert "half precision" in str(report)
 
 
@@ -178,6 +181,14 @@ def test_a_model_without_a_constant_gets_the_rest_and_the_reason(tmp_path):
     assert (
         "no certified radii" in str(report) and "no Lipschitz constant is known" in report.details()
     )
+
+
+def test_a_declared_constant_that_the_model_refutes_is_withdrawn():
+    too_low = lipmargin.declare_lipschitz(lambda h: 10 * h, 1.0)
+    kernel = KERNELS[0][:, :3]
+    report = lipmargin.analyze(lambda w, x: too_low(x @ w), kernel, X, LABELS, test=(X, LABELS))
+    assert report.log_lipschitz == np.inf and "declare_lipschitz" in report.obstacle
+    assert list(report.bounds) == ["test_bound"] and not report.test_certified_radii.any()
 
 
 def test_a_model_without_layers_gets_a_report():
