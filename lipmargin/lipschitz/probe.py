@@ -73,16 +73,18 @@ def _outputs_and_gradients(
     shifts: jax.Array,
     cotangents: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    def outputs(shifts: jax.Array) -> jax.Array:
-        parts = jax.lax.split(shifts, _widths(model), axis=1) if model.sources else []
+    def outputs(parts: list[jax.Array]) -> jax.Array:
         logits = _without_stops(model).logits(weights, leaves, parts)
         return logits.reshape(len(shifts), -1).astype(jnp.float32)
 
+    parts = list(jax.lax.split(shifts, _widths(model), axis=1)) if model.sources else []
     try:
-        values, pull_back = jax.vjp(outputs, shifts)
-        return values, pull_back(cotangents)[0]
-    except (ValueError, NotImplementedError):  # Such as a `while_loop` or a callback.
-        return outputs(shifts), jnp.full_like(shifts, np.nan)
+        values, pull_back = jax.vjp(outputs, parts)
+        return values, jnp.concatenate([shifts[:, :0], *pull_back(cotangents)[0]], axis=1)
+    except (ValueError, NotImplementedError):  # It has no derivative, as a `while_loop` has none.
+        return outputs(parts), jnp.full_like(shifts, np.nan)
+    except TypeError:  # It also does integer arithmetic on its input, which therefore cannot move.
+        return outputs([]), jnp.full_like(shifts, np.nan)
 
 
 class Probe:

@@ -171,6 +171,11 @@ def test_a_model_without_a_constant_has_a_lower_end():
     assert 2 * np.abs(INPUTS).max() <= lower < upper == math.inf
 
 
+def test_whole_numbers_that_cannot_move_give_the_trivial_interval():
+    model, pixels = lambda w, x: (x + x // 2 * 1.0) @ w, np.ones((3, 5), np.uint8)
+    assert lipschitz_constant(model, np.eye(5, dtype="f"), pixels) == (0, math.inf)
+
+
 @jax.custom_jvp
 def exaggerated(x):
     return jnp.tanh(x)
