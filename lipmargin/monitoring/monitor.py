@@ -1,115 +1,122 @@
 """Estimates of the bound's statistics at every training step, for any optax-style loop."""
 
-import functools
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol, cast
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from lipmargin import classification
-from lipmargin.bounds import theorem
+from lipmargin.classification import to_numpy
 from lipmargin.monitoring import tracking
+from lipmargin.monitoring.margins import Predictions
+from lipmargin.monitoring.row import Row, Scalars, Settings, observe
 from lipmargin.monitoring.tracking import MonitorState
 from lipmargin.network.graph import Network, UnsupportedOperation, read_network
-from lipmargin.network.measurement import Measurement, Totals, assemble
-from lipmargin.network.reading import batch_like
-from lipmargin.network.weights import Skeleton, read_reference, replicated, split
+from lipmargin.network.reading import ApplyFn, batch_like
+from lipmargin.network.weights import PyTree, Weights, read_reference, split
 
-Row = dict[str, jax.Array]
+
+class _Init(Protocol):
+    def __call__(self, params: PyTree, reference: PyTree = None) -> MonitorState: ...
+
+
+class _Update(Protocol):
+    def __call__(
+        self,
+        state: MonitorState,
+        params: PyTree,
+        logits: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+    ) -> tuple[MonitorState, Row]: ...
 
 
 class Monitor(NamedTuple):
-    init: Callable[..., MonitorState]
-    """`init(params, reference=None)` finds the singular vectors to start from."""
-    update: Callable[..., tuple[MonitorState, Row]]
-    """`update(state, params, logits=None, labels=None, mask=None)` returns `(state, row)`."""
+    """The two pure functions that `monitor` returns. `help` on either describes it in full.
+
+    Attributes:
+        init: `init(params, reference=None)` returns the first `MonitorState`.
+        update: `update(state, params, logits=None, labels=None, mask=None)` returns the next state
+            and a row, a dict of float32 scalars.
+    """
+
+    init: _Init
+    update: _Update
 
 
-def _weight_row(found: Measurement) -> Row:
-    row = {f"spectral_norm/{name}": layer.spectral.lower for name, layer in found.layers.items()}
-    row |= {f"group_norm/{name}": layer.group for name, layer in found.layers.items()}
-    if found.obstacle is None:
-        row["log_lipschitz_estimate"] = found.log_lipschitz
-        row["log_complexity_estimate"] = found.log_complexity
-    return row
+class _Reader:
+    """Reads a model's network, and does so anew whenever the answer could have changed.
+
+    What a function closes over can change between calls, and only tracing it shows that. So a
+    network is reused only if all of its numbers are in `params`.
+    """
+
+    def __init__(self, apply_fn: ApplyFn, example: PyTree) -> None:
+        self._apply_fn, self._example = apply_fn, batch_like(example)
+        self._self_contained: dict[Hashable, Network] = {}
+
+    def __call__(self, params: PyTree) -> tuple[Network, Weights]:
+        arrays, skeleton = split(params)
+        key = skeleton, *((array.shape, array.dtype) for array in arrays)
+        if network := self._self_contained.get(key):
+            return network, Weights(arrays, captured=[])
+        network, weights = read_network(self._apply_fn, params, self._example)
+        # A declared constant is a number too, though it is not one that the model computes with.
+        if not (network.model.closes_over_numbers or network.model.traced.declared):
+            self._self_contained[key] = network
+        return network, weights
 
 
-def _from_all_devices(x: jax.Array, axis_name: Any) -> jax.Array:
-    """Unlike `all_gather`, a sum is known to be the same on every device."""
-    slots = jnp.arange(lax.axis_size(axis_name)) == lax.axis_index(axis_name)
-    return lax.psum(jnp.where(slots[:, None], x[None], 0), axis_name).ravel()
+def _as_array(x: ArrayLike) -> jax.Array:
+    """`jit` takes NumPy's arrays as they are, but not those of pandas or PyTorch, nor lists."""
+    return x if isinstance(x, jax.Array) else cast(jax.Array, to_numpy(x))
 
 
-def _margin_row(margins: jax.Array, real: jax.Array, gamma: float | None) -> Row:
-    count = jnp.sum(real)
-    ordered = jnp.sort(jnp.where(real, margins, jnp.inf))
-    poison = jnp.where(jnp.any(real & jnp.isnan(margins)), jnp.nan, 0)
-
-    def quantile(q: float) -> jax.Array:
-        below, fraction = jnp.divmod(q * (count - 1).astype(jnp.float32), 1)
-        low = ordered[below.astype(int)]
-        high = ordered[jnp.minimum(below.astype(int) + 1, count - 1)]
-        return low + fraction * (high - low) + poison
-
-    def mean_loss(gamma: ArrayLike) -> jax.Array:
-        return jnp.mean(classification.ramp_loss(margins, gamma), where=real)
-
-    row = {"error": mean_loss(0.0), "margin/p10": quantile(0.1), "margin/median": quantile(0.5)}
-    row["gamma"] = row["margin/median"] if gamma is None else jnp.float32(gamma)
-    return row | {"ramp_loss": mean_loss(row["gamma"])}
-
-
-def _joint_row(
-    network: Network, totals: Totals, row: Row, n: Any, data_norm: Any, delta: float
-) -> Row:
-    """What needs more than one of the weights, the margins and the training set's size."""
-    joint = {}
-    if "gamma" in row:
-        log_gamma = jnp.log(jnp.maximum(row["gamma"], 0))
-        joint["lipschitz_over_margin"] = jnp.exp(totals.lipschitz - log_gamma)
-    if n is not None:
-        joint["log_normalizer"] = classification.log_normalizer(totals.complexity, n, data_norm)
-    if n is not None and "gamma" in row:
-        joint["normalized_margin"] = classification.normalized_margins(
-            row["margin/median"], totals.complexity, n, data_norm
-        )
-        sizes = theorem.log_part_sizes(network, totals, jnp.log(data_norm) - jnp.log(n) / 2)
-        terms = theorem.our_terms(network, sizes, delta, row["ramp_loss"], log_gamma, jnp.log(n))
-        joint["bound_estimate"] = terms.value
-    return joint
+def _check_steps(steps: int) -> None:
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, but is {steps}.")
 
 
 def monitor(
-    apply_fn: Callable,
-    example: Any,
+    apply_fn: ApplyFn,
+    example: PyTree,
     *,
     n: ArrayLike | None = None,
     data_norm: ArrayLike | None = None,
     gamma: float | None = None,
     delta: float = 0.01,
     steps: int = 3,
-    axis_name: Any = None,
+    axis_name: Hashable | None = None,
 ) -> Monitor:
     """An `init` and `update` pair that follows a model's norms and margins through training.
 
-    The spectral norms are estimates from below, by Lanczos steps from the last step's vectors, so
-    nothing in a row is a bound. `update` takes the logits that its `params` gave, and optionally a
-    `mask` of the real examples in a padded batch.
+    The spectral norms are estimates from below, by Lanczos steps from the last update's vectors. So
+    nothing in a row is a bound: for one, use `measure` or `analyze`.
 
     Args:
-      apply_fn: `apply_fn(params, batch)` returns logits, in inference mode.
-      example: An array with a leading batch axis. Only its shape and dtype matter.
-      n: The number of training examples.
-      data_norm: The Frobenius norm of all of them. With `n`, it adds the normalised entries.
-      gamma: The ramp loss's margin. By default, each batch's median margin.
-      delta: The failure probability in `bound_estimate`.
-      steps: Lanczos steps in each update. Take more if you update less often than you train.
-      axis_name: Under `pmap` or `shard_map`, the axis that the batch is split over.
+        apply_fn: `apply_fn(params, batch)` returns logits, in inference mode, as for `measure`.
+        example: An array with a leading batch axis, or a pytree of them. Only shapes and dtypes
+            matter.
+        n: The number of training examples.
+        data_norm: The Frobenius norm of all of them. With `n`, it adds the normalised entries.
+        gamma: The ramp loss's margin. By default, each batch's median margin.
+        delta: The failure probability in `bound_estimate`.
+        steps: Lanczos steps in each update. Take more if you update less often than you train.
+        axis_name: Under `pmap` or `shard_map`, the axis that the batch is split over.
 
+    Returns:
+        A `Monitor`. Both of its functions work under `jit`, `vmap` and `grad`.
+
+    Raises:
+        ValueError: If only one of `n` and `data_norm` is given, a setting is out of range, or the
+            example has no batch axis.
+
+    References:
+        Bartlett, Foster and Telgarsky, Spectrally-normalized margin bounds for neural networks,
+        NeurIPS 2017.
+
+    >>> import jax.numpy as jnp
     >>> init, update = monitor(lambda w, x: x @ w, jnp.ones((1, 2)))
     >>> kernel = jnp.diag(jnp.array([2.0, 1.0]))
     >>> state, row = update(init(kernel), kernel)
@@ -118,54 +125,115 @@ def monitor(
     """
     if (n is None) != (data_norm is None):
         raise ValueError("Give both n and data_norm, or neither.")
-    if not (0 < delta < 1 and steps >= 1 and (gamma is None or gamma > 0)):
-        raise ValueError(f"Needs 0 < delta < 1, steps >= 1, gamma > 0: {delta}, {steps}, {gamma}.")
-    example = batch_like(example)
-    n = None if n is None else n * 1.0  # As an integer, it could overflow int32.
+    if not 0 < delta < 1:
+        raise ValueError(f"delta must be between 0 and 1, but is {delta}.")
+    if gamma is not None and not gamma > 0:
+        raise ValueError(f"gamma must be positive, but is {gamma}.")
+    _check_steps(steps)
+    read = _Reader(apply_fn, example)
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    settings = Settings(float(delta), steps, axis_name)
+    # As an integer, n could overflow int32.
+    scalars = Scalars(None if n is None else n * 1.0, data_norm, gamma)
 
-    def init(params: Any, reference: Any = None) -> MonitorState:
-        network, weights = read_network(apply_fn, params, example)
+    def init(params: PyTree, reference: PyTree = None) -> MonitorState:
+        """Finds each layer's top singular vector, for `update` to start from.
+
+        It warns if no Lipschitz constant is known, since rows then lack the entries that need one.
+
+        Args:
+            params: The model's weights: any pytree, batch statistics included.
+            reference: A pytree like `params` that the (2,1) norms are measured from, such as the
+                initial weights. By default, zero.
+
+        Returns:
+            The first `MonitorState`.
+
+        Raises:
+            ValueError: If the model cannot be read, as in `measure`, or the reference does not fit.
+        """
+        network, weights = read(params)
         if network.obstacle:
-            warnings.warn(
-                f"Monitoring layers and raw margins only. {network.obstacle}", stacklevel=2
-            )
+            message = f"Monitoring layers and raw margins only. {network.obstacle}"
+            warnings.warn(message, stacklevel=2)
         return tracking.initial_state(network, weights, read_reference(reference, weights))
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def step(skeleton: Skeleton, arrays: list, state: MonitorState, batch: tuple) -> tuple:
-        network, weights = read_network(apply_fn, skeleton.fill(arrays), example)
-        state, layers, totals = tracking.estimate(network, weights, state, steps)
-        found = assemble(network, layers, totals)
-        row, (logits, labels, mask) = _weight_row(found), batch
-        if logits is not None:
-            margins = replicated(classification.margins(logits, labels)).ravel()
-            real = jnp.ones(margins.shape) if mask is None else replicated(mask).ravel()
-            if axis_name is not None:
-                margins, real = (_from_all_devices(x, axis_name) for x in (margins, real))
-            row |= _margin_row(margins, real != 0, gamma)
-        if totals is not None:
-            row |= _joint_row(network, totals, row, n, data_norm, delta)
-        return state, jax.tree.map(lambda x: x.astype(jnp.float32), row)
-
     def update(
-        state: MonitorState, params: Any, logits: Any = None, labels: Any = None, mask: Any = None
+        state: MonitorState,
+        params: PyTree,
+        logits: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
     ) -> tuple[MonitorState, Row]:
+        """Estimates the statistics of these weights, and of one batch if it is given.
+
+        Args:
+            state: From `init`, or from the last update.
+            params: The current weights.
+            logits: What the model returned for the batch: `(n, classes)`, `(n, *tokens, classes)`,
+                `(n, 1)` or `(n,)`. If `apply_fn` ends in a softmax or sigmoid, it is undone.
+            labels: In any form that `margins` takes. A token with a negative label is padding.
+            mask: True for what counts in a padded batch. Its shape is `(n,)` or `(n, *tokens)`.
+
+        Returns:
+            The next state, and a dict of float32 scalars. It always has `spectral_norm/<layer>` and
+            `group_norm/<layer>`. A batch adds `error`, `margin/p10`, `margin/median`, `gamma` and
+            `ramp_loss`. A model with a Lipschitz constant adds `log_lipschitz_estimate` and
+            `log_complexity_estimate`; with a batch `lipschitz_over_margin`; with `n` and
+            `data_norm` `log_normalizer`; and with both `normalized_margin` and, where the theorem
+            covers the model, `bound_estimate`.
+
+        Raises:
+            ValueError: If the state is another model's, only one of `logits` and `labels` is given,
+                or the batch's shapes do not fit together.
+        """
         if (logits is None) != (labels is None):
             raise ValueError("Give both logits and labels, or neither.")
-        arrays, skeleton = split(params)
-        return step(skeleton, arrays, state, (logits, labels, mask))
+        batch = None
+        if logits is not None and labels is not None:
+            counts = None if mask is None else _as_array(mask)
+            batch = Predictions(_as_array(logits), _as_array(labels), counts)
+        network, weights = read(params)
+        return observe(network, settings, scalars, state, weights, batch)
 
     return Monitor(init, update)
 
 
 def complexity_penalty(
-    apply_fn: Callable, params: Any, example: Any, state: MonitorState, *, steps: int = 3
+    apply_fn: ApplyFn, params: PyTree, example: PyTree, state: MonitorState, *, steps: int = 3
 ) -> tuple[jax.Array, MonitorState]:
-    """An estimate of ln R_A to add to any loss, and the state for the next step.
+    """An estimate of ln R_A, the logarithm of the spectral complexity, to add to any loss.
 
-    Its gradient holds the singular vectors fixed. The first `state` is a monitor's `init(params)`.
-    A loop that calls `update` inside its loss has the same as `row["log_complexity_estimate"]`.
+    A loop that calls a monitor's `update` inside its loss already has the same number, as
+    `row["log_complexity_estimate"]`.
+
+    Args:
+        apply_fn: `apply_fn(params, batch)` returns logits, in inference mode, as for `measure`.
+        params: The weights that are being differentiated.
+        example: An array with a leading batch axis, or a pytree of them. Only shapes and dtypes
+            matter.
+        state: From a monitor's `init(params)`, or from the last call.
+        steps: Lanczos steps from the state's vectors.
+
+    Returns:
+        A float32 scalar, whose gradient holds the singular vectors fixed, and the next state.
+
+    Raises:
+        UnsupportedOperation: If no Lipschitz constant is known for the model.
+        ValueError: If the state is another model's, or `steps` is below 1.
+
+    References:
+        Bartlett, Foster and Telgarsky, Spectrally-normalized margin bounds for neural networks,
+        NeurIPS 2017.
+
+    >>> import jax.numpy as jnp
+    >>> model, kernel, x = lambda w, x: x @ w, jnp.diag(jnp.array([2.0, 1.0])), jnp.ones((1, 2))
+    >>> state = monitor(model, x).init(kernel)
+    >>> log_complexity, state = complexity_penalty(model, kernel, x, state)
+    >>> round(float(jnp.exp(log_complexity)), 3)
+    3.0
     """
+    _check_steps(steps)
     network, weights = read_network(apply_fn, params, example)
     state, _, totals = tracking.estimate(network, weights, state, steps)
     if totals is None:

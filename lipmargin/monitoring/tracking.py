@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from lipmargin.network import measurement
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import LayerNorms, Totals
-from lipmargin.network.weights import Weights
+from lipmargin.network.weights import Weights, replicated
 from lipmargin.norms import estimates, lanczos
 from lipmargin.norms.method import Interval
 
@@ -36,6 +36,7 @@ class MonitorState(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def initial_state(network: Network, weights: Weights, reference: Weights | None) -> MonitorState:
     """The state for these weights, from a cold start."""
+    weights = jax.tree.map(replicated, weights)
     vectors = estimates.start(list(network.stacks), network.kernels(weights))
     references = None if reference is None else network.kernels(reference, is_reference=True)
     # A step may donate its state, and one buffer cannot be donated twice.
@@ -64,6 +65,7 @@ def estimate(
     Raises:
         ValueError: If the state was made for another network.
     """
+    weights, state = jax.tree.map(replicated, (weights, state))
     operators, kernels = list(network.stacks), network.kernels(weights)
     if [stack.shape for stack in state.vectors] != estimates.vector_shapes(operators, kernels):
         raise ValueError("This monitor state belongs to another model: call init on these params.")

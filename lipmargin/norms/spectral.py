@@ -105,7 +105,7 @@ def _power_steps(
         first, second = second, first
 
     def direction(x: jax.Array) -> jax.Array:
-        return scaling.normalize(x * scaling.unit_scale(x))[0]
+        return scaling.normalize(scaling.rescaled(x)[0])[0]
 
     def step(_: int, previous: jax.Array) -> jax.Array:
         return second(fixed, direction(first(fixed, direction(previous))))

@@ -36,6 +36,14 @@ def unit_scale(x: jax.Array) -> jax.Array:
     return jnp.where(largest == 0, 1, power_of_two(-jnp.clip(exponent, -126, 126)))
 
 
+def rescaled(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` times its `unit_scale`, so that it can be squared, and that scale."""
+    scale = unit_scale(x)
+    # For a constant x, XLA would turn (x * scale)^2 into x^2 * scale^2, which is out of range. This
+    # selection changes no entry, but hides that form.
+    return jnp.where(jnp.isfinite(x * scale), x * scale, x), scale
+
+
 def sqrt(squares: jax.Array) -> jax.Array:
     """A square root whose gradient at zero is zero."""
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
@@ -47,14 +55,14 @@ def norm(x: jax.Array) -> jax.Array:
     >>> f"{norm(jnp.array([3e30, 4e30])):.0e}"
     '5e+30'
     """
-    scale = unit_scale(x)
-    return sqrt(jnp.sum(jnp.square(x * scale))) / scale
+    x, scale = rescaled(x)
+    return sqrt(jnp.sum(jnp.square(x))) / scale
 
 
 def normalize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The unit vector along `x`, and the length of `x`. Zero stays zero.
 
-    The squares of the entries must fit float32. Multiply by `unit_scale` first if they may not.
+    The squares of the entries must fit float32. Use `rescaled` first if they may not.
     """
     length = sqrt(jnp.sum(x * x))
     return x * (1 / jnp.where(length == 0, 1, length)), length

@@ -46,12 +46,12 @@ def _trainer(name: str, config: ConfigDict) -> Rows:
     with tempfile.TemporaryDirectory() as scratch:
         full, steps = epochs(config, Path(scratch, "full"), monitored=True)
         bare, _ = epochs(config, Path(scratch, "bare"), monitored=False)
-        ours, without = side_by_side(full, bare, rounds=21) / steps
+        ours, without = side_by_side(full, bare, rounds=15) / steps
         yield f"{name}: a step with statistics", _overhead(ours, without)
         peers = {"stock Flax": peer_steps.flax_step, "PyTorch": peer_steps.torch_step}
         for peer, make in peers.items() if config.model == "alexnet" else ():
             theirs = _repeated(make(config.width, config.batch_size), steps)
-            ours, seconds = side_by_side(full, theirs, pause=0.3) / steps
+            ours, seconds = side_by_side(full, theirs, rounds=5, pause=0.3) / steps
             yield (
                 f"{name}: against a bare step in {peer}",
                 f"{seconds / ours:.2f} times as fast as its {duration(seconds)}",
@@ -105,6 +105,9 @@ def run() -> Rows:
     for width in (32, 64):
         yield from _trainer(f"AlexNet {width}", alexnet(width, train_size=size))
     yield from _trainer("MLP 784-512-512-10", mlp(train_size=12_800))
+    vit = alexnet(64, train_size=size // 4)
+    vit.model = "vit"
+    yield from _trainer("ViT of width 64 and depth 2", vit)
     if not on_cpu():
         ours, without = side_by_side(*(resnet50_steps(256, monitored=m) for m in (True, False))) / 5
         yield "ResNet-50, bfloat16, batch 256: a step with statistics", _overhead(ours, without)

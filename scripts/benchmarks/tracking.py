@@ -7,7 +7,8 @@ from timing import Rows, alexnet
 import lipmargin
 from lipmargin.training.jobs import Job, JobBuilder
 
-STEPS = 1000
+_STEPS = 600
+_STEPS_BETWEEN_CHECKS = 4
 
 
 def _errors(job: Job) -> np.ndarray:
@@ -15,24 +16,34 @@ def _errors(job: Job) -> np.ndarray:
     classifier, state, errors = job.step.classifier, job.step.init(job.scalars), []
 
     @jax.jit
-    def log_truth(variables: dict) -> jax.Array:
-        found = lipmargin.measure(classifier.apply_fn, variables, classifier.example, rtol=2e-4)
-        return sum(jax.numpy.log(norms.spectral.lower) for norms in found.layers.values())
+    def true_norms(variables: dict) -> dict[str, jax.Array]:
+        measured = lipmargin.measure(classifier.apply_fn, variables, classifier.example, rtol=2e-4)
+        return {name: norms.spectral.lower for name, norms in measured.layers.items()}
 
-    for source, count in job.feed.sources(0, STEPS):
-        for _ in range(count):
-            truth = log_truth(state.variables)
-            state, row = job.step.update(state, source, job.scalars)
-            errors.append(float(row["log_lipschitz_estimate"] - truth))
-    return np.abs(np.expm1(errors))
+    sources = (source for source, count in job.feed.sources(0, _STEPS) for _ in range(count))
+    for step, source in enumerate(sources):
+        variables = state.variables
+        state, row = job.step.update(state, source, job.scalars)
+        if step % _STEPS_BETWEEN_CHECKS == 0:
+            truth = true_norms(variables)
+            ratios = [float(row[f"spectral_norm/{name}"]) / float(truth[name]) for name in truth]
+            errors.append(abs(np.prod(ratios) - 1))
+    return np.array(errors)
 
 
 def run() -> Rows:
-    for width, fields in [(32, {}), (32, {"seed": 1, "label_noise": 1.0}), (64, {"seed": 2})]:
-        errors = _errors(JobBuilder().job(alexnet(width, **fields)))
-        labels = "random" if "label_noise" in fields else "true"
+    vit = alexnet(64, seed=3, optimizer="adam", learning_rate=1e-3)
+    vit.model, vit.batch_size = "vit", 32
+    configs = {
+        "AlexNet 32": alexnet(32),
+        "AlexNet 32, random labels": alexnet(32, seed=1, label_noise=1.0),
+        "AlexNet 64": alexnet(64, seed=2),
+        "ViT under Adam": vit,
+    }
+    for name, config in configs.items():
+        errors = _errors(JobBuilder().job(config))
         yield (
-            f"AlexNet {width}, {labels} labels: error of the product of norms over {STEPS} steps",
+            f"{name}: error of the product of norms, at {len(errors)} of {_STEPS} steps",
             f"median {np.median(errors):.3%}, 95th percentile {np.quantile(errors, 0.95):.3%}, "
             f"worst {errors.max():.2%}",
         )

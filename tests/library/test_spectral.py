@@ -6,6 +6,7 @@ from jax import lax
 from oracles import Compilations, holds, normal, spectral, unrolled, with_spectrum
 
 from lipmargin import group_norm, power_iteration, spectral_norm
+from lipmargin.numerics import scaling
 
 SIZE = 96  # Large enough for the randomised method.
 SPECTRA = {
@@ -55,6 +56,12 @@ def test_any_scale(shape, scale):
     assert estimate == pytest.approx(spectral(matrix), rel=1e-3, abs=0)
     expected = np.linalg.norm(matrix[:, :2].astype(float), axis=0).sum()
     assert group_norm(matrix[:, :2]) == pytest.approx(expected, rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 3e38])
+def test_any_scale_when_the_compiler_knows_the_entries(scale):
+    rows = jnp.array([[scale], [0.2]])
+    np.testing.assert_allclose(jax.jit(lambda: jax.vmap(scaling.norm)(rows))(), [scale, 0.2], 1e-6)
 
 
 def test_small_cases():
