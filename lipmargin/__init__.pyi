@@ -2,6 +2,7 @@ from . import bounds as bounds
 from . import runs as runs
 from .analysis.analyze import analyze
 from .analysis.report import Report
+from .bounds.rounding.surrogate import code_length
 from .classification import (
     certified_accuracy,
     certified_radii,
@@ -31,6 +32,7 @@ __all__ = [
     "analyze",
     "certified_accuracy",
     "certified_radii",
+    "code_length",
     "complexity_penalty",
     "declare_lipschitz",
     "group_norm",

@@ -12,7 +12,7 @@ from oracles import mlp, mlp_kernels, normal
 
 import lipmargin
 from lipmargin.bounds import rounding
-from lipmargin.bounds.rounding import arrays, theta
+from lipmargin.bounds.rounding import arrays, code, theta
 from lipmargin.classification import Examples, LogitShape, Stream
 from lipmargin.network.graph import read_network
 from lipmargin.network.measurement import measure_network
@@ -304,3 +304,25 @@ def test_a_tiny_delta_leaves_all_arrays_exact():
     x, y = teacher_data(linear, KERNEL, 2000, 20)
     bound = bound_for(linear, KERNEL, x, y, delta=1e-6)
     assert (bound.delta, bound.margin_loss) == (1e-6, 0)
+
+
+def test_analyze_counts_examples_and_pays_for_fitted_preprocessing():
+    x, y = teacher_data(linear, KERNEL, 1000, 4, 20)
+    plain, fitted = (lipmargin.analyze(linear, KERNEL, x, y, fitted_bits=b) for b in (0, 64))
+    assert plain.rounding_bound.n == 1000
+    assert fitted.rounding_bound.parts["(fitted)"] == pytest.approx(64 * math.log(2))
+    assert plain.rounding_bound.value < fitted.rounding_bound.value < 0.5
+    assert plain.rounding_bound.delta == pytest.approx(0.01 - 3e-6, abs=1e-12)
+    assert "bits a weight" in plain.details()
+
+
+def test_theta_has_a_flag_for_the_layers_that_are_not_rounded_too():
+    params = [*mlp_kernels(20, 20, 20, 20)[:-1], KERNEL]
+    x, y = teacher_data(mlp, params, 2000, 20)
+    plan, *_ = plan_for(mlp, params, (x, y), reference=[*params[:-1], 0 * KERNEL])
+    ((coefficient, constant),) = (job.arguments[1].tolist() for job in plan.jobs)
+    one_flag_of_four = -math.log2((1 / 2) * (1 / 4) * (3 / 6) * (5 / 8))
+    assert constant == 0
+    assert plan._copies[0].parts["(theta)"] / math.log(2) == pytest.approx(
+        1 + one_flag_of_four + code.number_bits(coefficient)
+    )

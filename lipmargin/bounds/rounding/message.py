@@ -67,16 +67,19 @@ class Message:
             "(fitted)": fitted_bits,
         }
 
-    def parts(self, rounded_bits: Mapping[int, float], theta: np.ndarray) -> dict[str, float]:
+    def parts(self, rounded: Mapping[int, arrays.Written], theta: np.ndarray) -> dict[str, float]:
         """The nats of each part, by name.
 
         Args:
-            rounded_bits: The lengths of the arrays that are rounded, by their places.
-            theta: Theta's coefficients.
+            rounded: The arrays that are rounded, by their places.
+            theta: Theta's coefficients, one for every layer of the network and a constant.
         """
         bits: dict[str, float] = collections.defaultdict(float)
         for place, array in self.trained.items():
-            bits[array.name] += rounded_bits.get(place, array.exact_bits)
+            if place in rounded:
+                bits[array.name] += rounded[place].bits + self._sign_bits(rounded[place].array)
+            else:
+                bits[array.name] += array.exact_bits
         bits |= self._other_bits | {"(theta)": _theta_bits(theta)}
         return {name: float(length) * math.log(2) for name, length in bits.items() if length}
 
@@ -89,12 +92,14 @@ class Message:
         return dict(sizes)
 
     def _exact_bits(self, array: np.ndarray, reference: np.ndarray | None) -> float:
-        bits = arrays.exact_bits(array, reference)
-        if self._signs_count and arrays.is_real(array):
-            # The codes take -0.0 for 0.0, but this program might tell them apart.
-            is_negative = np.signbit(array[array == 0])
-            bits += code.flags_bits(int(is_negative.sum()), is_negative.size)
-        return bits
+        return arrays.exact_bits(array, reference) + self._sign_bits(array)
+
+    def _sign_bits(self, array: np.ndarray) -> float:
+        """The codes take -0.0 for 0.0, so a program that might tell them apart needs flags."""
+        if not (self._signs_count and arrays.is_real(array)):
+            return 0
+        is_negative = np.signbit(array[array == 0])
+        return code.flags_bits(int(is_negative.sum()), is_negative.size)
 
 
 def _on_host(array: jax.Array) -> np.ndarray:

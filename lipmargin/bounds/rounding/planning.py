@@ -171,7 +171,9 @@ class Plan:
         coefficients = carrier.coefficients(rounded, written.keys(), self._upper_ends)
         if not (written and np.isfinite(np.float32(coefficients)).all()):
             return None
-        parts = self._message.parts({i: new.bits for i, new in written.items()}, coefficients)
+        # The reader does not know which layers have terms, so every layer needs its flag.
+        without_terms = len(self._network.layers) - len(carrier.terms.layers)
+        parts = self._message.parts(written, np.pad(coefficients, (0, without_terms)))
         losses = functools.partial(theta.margin_losses, carrier.terms)
         return _Copy(parts, PerExample(losses, rounded, coefficients.astype(np.float32)))
 

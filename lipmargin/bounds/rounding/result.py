@@ -98,11 +98,12 @@ class RoundingBound:
 
     def details(self) -> dict[str, str]:
         """Labelled lines for the long form of a report."""
-        code = f"{self.nats:,.0f} nats"
-        if weights := sum(self.sizes.values()):
-            bits = sum(self.parts[name] for name in self.sizes) / math.log(2)
-            code += f"; {bits / weights:.3g} bits for each of {weights:,} weights"
-        return {"margin loss": f"{self.margin_loss:.4g}", "code": code}
+        lines = {"margin loss": f"{self.margin_loss:.4g}", "nats of the code": f"{self.nats:,.0f}"}
+        bits = self.bits_per_weight
+        for name, share in self.shares.items():
+            each = f", {bits[name]:.3g} bits a weight" if name in bits else ""
+            lines[f"  {name}"] = f"{share:.1%}{each}"
+        return lines | {"samples needed to beat guessing": f"{self.samples_needed:.3g}"}
 
     @property
     def _cost(self) -> float:

@@ -19,7 +19,7 @@ from lipmargin.bounds.rounding.result import RoundingBound
 _PROBE_SIZE = 1024
 _LADDER = 2.0 ** (1 - np.arange(60) / 3)  # Steps, over the largest offset. The first zeroes all.
 _STEP_DIGITS = 3
-_PRICES = 2.0 ** np.arange(-4, 12, 0.25)  # What a typical margin's worth of theta costs a weight.
+_PRICES = 2.0 ** np.arange(-6, 12, 0.25)  # What a typical margin's worth of theta costs a weight.
 _TRIAL_SIZE = 2.0**-8
 _SOFTNESS = 4
 

@@ -22,7 +22,7 @@ from lipmargin.network.graph import Network
 from lipmargin.network.layers import TrainedLayer
 from lipmargin.network.steps import FrozenLayer, Step
 from lipmargin.network.weights import Weights
-from lipmargin.numerics import scaling
+from lipmargin.numerics import backend, scaling
 from lipmargin.operators.diagonal import Diagonal
 from lipmargin.operators.protocol import OperatorWeights
 from lipmargin.tracing.program import Value
@@ -239,13 +239,13 @@ def _losses(
     return is_lost.mean(axis=1, where=labels != classification.PADDING)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(backend.jit_without_tuning, static_argnums=0)
 def _bias_arrays(terms: Terms, weights: Weights) -> list[jax.Array]:
     values = terms.network.model.evaluation(weights)
     return [terms.network.biases[i].array(values) for i in terms.biases]
 
 
-_gains = jax.jit(gains, static_argnums=0)
+_gains = backend.jit_without_tuning(gains, static_argnums=0)
 
 
 def _gains_to_margin(
