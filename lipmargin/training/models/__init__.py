@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 from lipmargin.training.models.base import BuiltInModel
+from lipmargin.training.models.certified import Certified
 from lipmargin.training.models.relu_networks import MLP, AlexNet, ResNet
 from lipmargin.training.models.vit import ViT
 
@@ -13,6 +14,7 @@ MODELS: dict[str, type[BuiltInModel]] = {
     "alexnet": AlexNet,
     "resnet": ResNet,
     "vit": ViT,
+    "certified": Certified,
 }
 
 

@@ -1,0 +1,63 @@
+"""The model of the preset `certified`."""
+
+import functools
+from types import ModuleType
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lipmargin.training.certified import filters, strokes, textures
+from lipmargin.training.models.base import BuiltInModel, require_images
+
+
+class Certified(BuiltInModel):
+    """A convolutional network whose filters are fixed, and whose last layer alone is trained.
+
+    Grey images get the features of `strokes`, and all others those of `textures`. The images may
+    have any size, and their pixels should run from 0 to 1. The filters are variables in the
+    collection "fixed", so with `reference="init"` they cost the rounding bound nothing.
+
+    Attributes:
+        width: unused.
+        depth: unused.
+    """
+
+    width: int = 0
+    depth: int = 0
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
+        """The logits of `(n, height, width, channels)` images."""
+        require_images(x, "the model certified")
+        front = strokes if x.shape[-1] == 1 else textures
+        fixed = self.variable("fixed", "front", _constants, front, x.shape[1:]).value
+        if "rows" in fixed:
+            x = filters.along_sides(x, fixed["rows"], fixed["columns"])
+        features = nn.Dropout(self.dropout, deterministic=not train)(front.features(fixed, x))
+        kernels = [
+            self.param(name, nn.initializers.zeros, (size, self.num_classes))
+            for name, size in front.groups().items()
+        ]
+        logits = features @ jnp.concatenate(kernels)
+        if self.use_bias:
+            logits += self.param("bias", nn.initializers.zeros, (self.num_classes,))[None]
+        return logits
+
+
+def _constants(front: ModuleType, shape: tuple[int, int, int]) -> filters.Fixed:
+    return jax.tree.map(jnp.asarray, _host_constants(front, shape))
+
+
+@functools.cache
+def _host_constants(front: ModuleType, shape: tuple[int, int, int]) -> dict[str, np.ndarray]:
+    height, width, channels = shape
+    arrays = front.constants(channels)
+    if (height, width) != (front.SIDE, front.SIDE):
+        arrays["rows"] = filters.resampling(height, front.SIDE)
+        arrays["columns"] = filters.resampling(width, front.SIDE)
+    return {
+        name: array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+        for name, array in arrays.items()
+    }
