@@ -13,6 +13,7 @@ def evaluate(
     reference: Variables | None,
     *,
     tight: bool = False,
+    rounding: bool = True,
 ) -> lipmargin.Report:
     """`analyze` on all training and test examples, as they are stored, without augmentation.
 
@@ -27,6 +28,7 @@ def evaluate(
         test=(data.x_test, data.y_test),
         reference=reference,
         tight=tight,
+        rounding=rounding,
         fitted_bits=data.fitted_bits,
         input_scale=data.input_scale,
     )

@@ -19,6 +19,7 @@ _MEASURES = (
     "bound",
     "bound/samples_needed",
     "rounding_bound",
+    "rounding_bound/nats",
     "test_bound",
     "log_lipschitz_lower",
     "weight_norm",

@@ -27,6 +27,10 @@ from lipmargin.training.loop import Diverged, Loop
 from lipmargin.training.recorder import Recorder
 from lipmargin.training.step import State
 
+# The rounding bound can triple an evaluation's cost. After this many regular evaluations, a run
+# computes it only at its first fit and its end.
+ROUNDED_EVALUATIONS = 20
+
 Optimizer: TypeAlias = (
     optax.GradientTransformation | Callable[[ConfigDict, int], optax.GradientTransformation]
 )
@@ -243,8 +247,14 @@ class Trainer:
             self._record(self._evaluate, epoch, self._settled_state())
 
     def _evaluate(self, recorder: Recorder, epoch: int, state: State) -> None:
-        job = self._job
-        report = evaluate(job.plan.classifier, job.data, state.variables, state.reference)
+        job, config = self._job, self._job.plan.config
+        analyze = functools.partial(
+            evaluate, job.plan.classifier, job.data, state.variables, state.reference
+        )
+        rounding = epoch <= ROUNDED_EVALUATIONS * config.eval_every or epoch == config.epochs
+        report = analyze(rounding=rounding)
+        if not rounding and report.train_error == 0 and not recorder.fitted:
+            report = analyze(rounding=True)  # It has turned out to be the first fit.
         recorder.add_evaluation(epoch, state, report)
 
     def _settled_state(self) -> State:

@@ -114,10 +114,13 @@ def test_a_model_without_a_lipschitz_constant_trains_and_sweeps(tmp_path, drawin
     assert (float(row["test_error"]), row["bound"]) == (run.evaluation()["test_error"], "")
 
 
-def test_the_first_fit_is_found_between_evaluations(tmp_path):
+def test_the_first_fit_is_found_between_evaluations(tmp_path, monkeypatch):
+    monkeypatch.setattr("lipmargin.training.trainer.ROUNDED_EVALUATIONS", 2)
     longer = SMALL | {"epochs": 25}
-    fit = train_and_evaluate(longer, tmp_path / "each").first_fit_epoch
-    assert 1 < fit < 25
+    each = train_and_evaluate(longer, tmp_path / "each")
+    fit = each.first_fit_epoch
+    assert 2 < fit < 25
+    assert [row["epoch"] for row in each.evaluations if "rounding_bound" in row] == [1, 2, fit, 25]
     rare = train_and_evaluate(longer | {"eval_every": 1000}, tmp_path / "rare")
     assert [row["epoch"] for row in rare.evaluations] == [fit, 25]
 
