@@ -139,9 +139,11 @@ class Stretches:
 
     def step(self, op: Op, output: Value) -> Step:
         """The step that ends in this output, which no trained layer gives."""
-        if output in self._chains and self._chains[output] is None:
-            return self._from_origin(op, [output])
         step = steps.of_operation(self._model, op, output)
+        if output in self._chains and self._chains[output] is None:
+            # A last piece that only rearranges or rescales loses nothing as a step of its own.
+            is_apart = len(step.inputs) == 1 and _Chain().then(op, *step.inputs, output) == _Chain()
+            return step if is_apart else self._from_origin(op, [output])
         if step.obstacle and is_linear(self._model, op):
             return self._whole(op, [op], list(dict.fromkeys(step.inputs)), [output])
         is_joint = step.squares and len(step.inputs) > 1 and len(set(step.gains)) == 1

@@ -1,13 +1,12 @@
-"""Soundness: no model gets a Lipschitz bound below its true constant."""
-
-import functools
+"""Worked values for the rules, and what is refused."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from architectures import maxmin, pool
 from jax import lax, nn
-from oracles import normal, spectral, steepest_slope, unrolled
+from oracles import group, normal, spectral, steepest_slope, unrolled
 
 import lipmargin
 
@@ -25,36 +24,12 @@ def gain(function, shape=(4,)):
     return float(np.exp(after_a_layer(function, shape).log_lipschitz))
 
 
-NAMES = """celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid mish relu relu6
-selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus tanh"""
-ACTIVATIONS = {name: getattr(nn, name) for name in NAMES.split()} | {
-    "exact gelu": functools.partial(nn.gelu, approximate=False),
-    "own gelu": lambda x: 0.5 * x * (1 + jnp.tanh(jnp.sqrt(2 / jnp.pi) * (x + 0.044715 * x**3))),
-    "own exact gelu": lambda x: x * 0.5 * (1 + lax.erf(x / jnp.sqrt(2.0))),
-    "quick gelu": lambda x: x * nn.sigmoid(1.702 * x),
-    "steep leaky": functools.partial(nn.leaky_relu, negative_slope=-3.0),
-    "own leaky": lambda x: jnp.maximum(0.2 * x, x),
-    "own relu": lambda x: jnp.where(x > 0, x, 0),
-    "steep elu": functools.partial(nn.elu, alpha=2.5),
-    "clipped": lambda x: jnp.clip(x, 0.5, 2),
-    **{f.__name__: f for f in (jnp.abs, jnp.sin, jnp.cos, jnp.arctan, jnp.arcsinh, lax.erf)},
-}
+ANGLES = np.outer(np.arange(16), [1, 0.1, 1, 0.1]).astype("f")
+SCALES = np.float32([100, 0.01, 1, 1])
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_have_their_steepest_slope_and_their_value_at_zero(name):
-    activation = ACTIVATIONS[name]
-    with jax.enable_x64():
-        grid = np.linspace(-12, 12, 240_001)
-        values = np.asarray(jax.jit(activation)(grid))
-    slope, at_zero = np.abs(np.diff(values) / 1e-4).max(), abs(values[120_000])
-    found = lipmargin.measure(lambda w, x: activation(x @ w) @ w, EYE, np.ones((1, 4), "f"))
-    assert slope <= np.exp(found.log_lipschitz) <= 1.01 * slope
-    assert np.exp(found.totals.gains.offset[1]) >= 2 * at_zero * (1 - 1e-6)
-
-
-def pool(operation, start, window, stride, padding="VALID"):
-    return lambda x: lax.reduce_window(x, start, operation, (1, *window), (1, *stride), padding)
+def turned(x):
+    return jnp.concatenate([-x[..., 2:], x[..., :2]], axis=-1)
 
 
 LINEAR = {
@@ -70,14 +45,85 @@ LINEAR = {
     "picks": lambda x: x[..., np.array([0, 0, 0, 2])],
     "mask": lambda x: jnp.where(np.arange(4) > 1, x, 7.0),
     "average pool": lambda x: pool(lax.add, 0.0, (2, 2), (2, 2))(x) / 4,
-    "overlapping sums": pool(lax.add, 0.0, (3, 1), (2, 1), "SAME"),
+    "overlapping sums": pool(lax.add, 0.0, (3, 3), (2, 1), "SAME"),
+    "centred": lambda x: x - x.mean(axis=1, keepdims=True),
+    "pixel unshuffle": lambda x: jnp.concatenate(
+        [x[:, i::2, j::2] for i in (0, 1) for j in (0, 1)], axis=-1
+    ),
+    "running sums": lambda x: jnp.cumsum(x, axis=-1),
+    "clamped indices": lambda x: x[:, np.arange(16) + 12],
+    "resized": lambda x: jax.image.resize(x, (len(x), 24, 6), "bicubic"),
+    "Fourier mixing": lambda x: jnp.fft.fft2(x).real,
+    "rotary positions": lambda x: x * jnp.cos(ANGLES) + turned(x) * jnp.sin(ANGLES),
+    "undone scales": lambda x: (x / SCALES) @ np.diag(SCALES),
 }
 
 
 @pytest.mark.parametrize("name", LINEAR)
 def test_fixed_linear_maps(name):
     truth = spectral(unrolled(LINEAR[name], (16, 4)))
-    assert truth <= gain(LINEAR[name], (16, 4)) <= 1.02 * truth
+    assert truth <= gain(LINEAR[name], (16, 4)) <= 1.002 * truth
+
+
+def test_worked_norms_of_linear_primitives():
+    assert gain(lambda x: jnp.cumsum(x, axis=1)) == pytest.approx(2.879385, rel=1e-4)
+    clamped, eye = (lambda h: h[:, np.arange(8) + 4]), np.eye(8, dtype="f")
+    measured = lipmargin.measure(lambda w, x: clamped(x @ w), eye, np.ones((1, 8), "f"))
+    assert np.exp(measured.log_lipschitz) == pytest.approx(5**0.5, rel=1e-4)
+    for example in (jnp.ones((1, 8)), jnp.ones((9, 8))):
+        lower, upper = lipmargin.spectral_norm(clamped, example)
+        assert lower <= 5**0.5 <= upper < 1.002 * lower
+
+
+def test_a_fixed_matrix_is_no_layer():
+    kernel = normal(0, 64, 3)
+
+    def model(w, x):
+        return jax.image.resize(x, (len(x), 8, 8), "bilinear").reshape(len(x), -1) @ w
+
+    measured = lipmargin.measure(model, kernel, np.ones((1, 4, 4), "f"))
+    assert list(measured.layers) == ["params"]
+    assert np.exp(measured.log_complexity) == pytest.approx(2 * group(kernel), rel=1e-3)
+
+
+def test_several_inputs_are_one_vector():
+    def model(w, x):
+        return jnp.concatenate([x["a"], x["b"].reshape(-1, 2) / 2], axis=1) @ w
+
+    example = {"a": np.ones((3, 2), "f"), "b": np.ones((3, 1, 2), "f")}
+    assert np.exp(lipmargin.measure(model, EYE, example).log_lipschitz) == pytest.approx(1, 1e-4)
+
+
+def interleaved(x):
+    larger, smaller = jnp.maximum(x[:, ::2], x[:, 1::2]), jnp.minimum(x[:, 1::2], x[:, ::2])
+    return jnp.stack([larger, smaller], axis=-1)
+
+
+def by_reductions(x):
+    pairs = x.reshape(-1, 2, 2)
+    return jnp.concatenate([pairs.min(axis=2), pairs.max(axis=2)], axis=1)
+
+
+def written_in_place(x):
+    a, b = x[:, ::2], x[:, 1::2]
+    return jnp.zeros_like(x).at[:, ::2].set(jnp.maximum(a, b)).at[:, 1::2].set(jnp.minimum(a, b))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        maxmin,
+        interleaved,
+        by_reductions,
+        written_in_place,
+        lambda x: -jnp.sort(-x.reshape(-1, 2, 2), descending=True),
+        lambda x: jnp.maximum(*jnp.split(x, 2, axis=1)),
+        lambda x: 2 * jnp.sqrt(pool(lax.add, 0.0, (4,), (4,))(x * x) / 4 + 1e-6),
+        lambda x: jnp.linalg.norm(x.reshape(-1, 2, 2), axis=-1),
+    ],
+)
+def test_sorting_and_l2_pooling_keep_distances(function):
+    assert gain(function) == pytest.approx(1, rel=1e-4)
 
 
 def test_max_pooling_counts_the_windows_that_hold_one_input():
@@ -92,13 +138,48 @@ def test_softmax(function, constant):
     assert 0.8 * constant < steepest_slope(function, (4,)) <= constant
 
 
+@pytest.mark.parametrize(
+    "function, constant",
+    [
+        (lambda x: jnp.exp(x) / jnp.exp(x).sum(axis=-1)[:, None], 0.5),
+        (lambda x: (e := jnp.exp(x - x.max(1, keepdims=True))) / e.sum(1, keepdims=True), 0.5),
+        (lambda x: jnp.exp(nn.log_softmax(x)), 0.5),
+        (lambda x: x - nn.logsumexp(x, axis=1, keepdims=True), 2),
+        (lambda x: jnp.log(nn.softmax(x)), 2),
+    ],
+)
+def test_other_spellings_of_softmax(function, constant):
+    assert gain(lambda x: -function(x)) == pytest.approx(constant, rel=1e-4)
+
+
+def test_each_softmax_has_the_rule_of_its_own_length():
+    def model(w, x):
+        return jnp.concatenate([nn.log_softmax(x @ w[0]), nn.log_softmax(x @ w[1])], axis=1)
+
+    kernels = [np.eye(100, 2, dtype="f"), np.eye(100, dtype="f")]
+    measured = lipmargin.measure(model, kernels, np.ones((1, 100), "f"))
+    assert np.exp(measured.log_lipschitz) == pytest.approx(102**0.5, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "final", [nn.softmax, nn.log_softmax, lambda x: nn.softmax(x[:, None]).astype(jnp.bfloat16)]
+)
+def test_a_final_softmax_is_seen_through(final):
+    assert gain(final) == pytest.approx(1, rel=1e-4)
+
+
+def test_a_final_sigmoid_is_seen_through_only_for_one_logit():
+    assert gain(lambda x: nn.sigmoid(x[:, 0])) == pytest.approx(1, rel=1e-4)
+    assert gain(nn.sigmoid) == pytest.approx(0.25, rel=1e-4)
+
+
 def test_a_learned_slope_is_a_layer():
     params = {"kernel": EYE, "slope": np.float32([0.1, -3, 0, 1])}
-    found = lipmargin.measure(
+    measured = lipmargin.measure(
         lambda p, x: nn.leaky_relu(x @ p["kernel"], p["slope"]), params, np.ones((1, 4), "f")
     )
-    assert list(found.layers) == ["kernel", "slope"]
-    assert np.exp(found.log_lipschitz) == pytest.approx(3, rel=1e-4)
+    assert list(measured.layers) == ["kernel", "slope"]
+    assert np.exp(measured.log_lipschitz) == pytest.approx(3, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +188,13 @@ def test_a_learned_slope_is_a_layer():
         (lambda x: x * x, "mul"),
         (lambda x: jnp.einsum("ni,nj->nij", x, x), "dot_general"),
         (jnp.exp, "exp"),
+        (lambda x: jnp.exp(x) / jnp.exp(2 * x).sum(axis=1, keepdims=True), "exp"),
+        (lambda x: (e := jnp.exp(x.reshape(-1, 2, 2))) / e.sum(axis=2)[:, None], "exp"),
+        (lambda x: x * lax.rsqrt(x.var(axis=1, keepdims=True) + 1e-3), "square"),
+        (lambda x: x * lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True)), "mul"),
+        (lambda x: x[:, ::-1] * lax.rsqrt(jnp.mean((x * x)[:, :2], 1, keepdims=True) + 1), "mul"),
+        (lambda x: (y := x.reshape(-1, 2, 2)) / jnp.sqrt((y * y).sum(2)[:, None] + 1), "mul"),
+        (lambda x: jnp.tanh(jnp.fft.fft(x)).real, "tanh"),
         (lambda x: 1 / x, "div"),
         (nn.glu, "mul"),
         (lambda x: jnp.where(x > 1, x, 0), "gt"),
@@ -120,11 +208,13 @@ def test_a_learned_slope_is_a_layer():
     ],
 )
 def test_an_operation_without_a_constant_is_named_with_its_place(function, name):
-    found = after_a_layer(function)
-    assert found.layers["params"].group == 4
+    measured = after_a_layer(function)
+    assert measured.layers["params"].group == 4
     for total in ("log_lipschitz", "log_complexity"):
-        with pytest.raises(lipmargin.UnsupportedOperation, match=rf"`{name}`.* at \S+\.py:\d+"):
-            getattr(found, total)
+        with pytest.raises(
+            lipmargin.UnsupportedOperation, match=rf"`{name}`.* at \S+\.py:\d+.* has no rule"
+        ):
+            getattr(measured, total)
 
 
 def test_a_declared_constant_is_used_under_transformations():
@@ -134,9 +224,9 @@ def test_a_declared_constant_is_used_under_transformations():
     declared = lipmargin.declare_lipschitz(bump, 0.86)
     np.testing.assert_array_equal(declared(jnp.asarray(EYE)), bump(jnp.asarray(EYE)))
     wrapped = jax.checkpoint(jax.vmap(declared))
-    found = lipmargin.measure(lambda w, x: wrapped(x @ w) @ w, EYE, np.ones((1, 4), "f"))
-    assert np.exp(found.log_lipschitz) == pytest.approx(0.86, rel=1e-4)
-    assert np.exp(found.totals.gains.offset[1]) == pytest.approx(2, rel=1e-4)
+    measured = lipmargin.measure(lambda w, x: wrapped(x @ w) @ w, EYE, np.ones((1, 4), "f"))
+    assert np.exp(measured.log_lipschitz) == pytest.approx(0.86, rel=1e-4)
+    assert np.exp(measured.totals.gains.offset[1]) == pytest.approx(2, rel=1e-4)
 
 
 def test_a_declared_argument_counts_each_time_that_it_is_used():
@@ -149,14 +239,21 @@ def test_a_declared_argument_counts_each_time_that_it_is_used():
     assert gain(with_shared_context, (17, 4)) >= spectral(unrolled(with_shared_context, (17, 4)))
 
 
+def test_a_declaration_that_cannot_be_used_is_named():
+    def leaky(x):
+        return lipmargin.declare_lipschitz(lambda h: h + x, 1.0)(jnp.tanh(x))
+
+    assert "`declared`" in after_a_layer(leaky).obstacle
+
+
 def test_padding_is_not_confused_with_reordered_channels():
     def model(kernel, x):
         both = jnp.concatenate([v.reshape(-1, 1, 4) for v in (x, x.swapaxes(2, 3))], axis=1)
         layout = ("NWC", "WIO", "NWC")
         return lax.conv_general_dilated(both, kernel, (1,), "VALID", None, None, layout)[:, 0]
 
-    found = lipmargin.measure(model, np.stack([EYE, -0.9 * EYE]), np.ones((1, 1, 2, 2), "f"))
-    assert np.exp(found.log_lipschitz) >= 1.9
+    measured = lipmargin.measure(model, np.stack([EYE, -0.9 * EYE]), np.ones((1, 1, 2, 2), "f"))
+    assert np.exp(measured.log_lipschitz) >= 1.9
 
 
 @pytest.mark.parametrize(
@@ -165,6 +262,11 @@ def test_padding_is_not_confused_with_reordered_channels():
         lambda x: jnp.tile(jnp.arange(4.0), (len(x), 1)),
         lambda x: jnp.repeat(jnp.arange(4.0)[None], len(x), axis=0),
         lambda x: jnp.tanh(jnp.ones_like(x) @ EYE),
+        lambda x: jnp.split(jnp.broadcast_to(jnp.arange(8.0), (len(x), 8)), 2, axis=-1)[0],
+        lambda x: jnp.unstack(jnp.stack([jnp.broadcast_to(jnp.arange(4.0), x.shape)] * 2))[1],
+        lambda x: jnp.pad(jnp.broadcast_to(jnp.arange(3.0), (len(x), 3)), ((0, 0), (1, 0))).cumsum(
+            1
+        ),
         lambda x: jnp.arange(4.0)[jnp.broadcast_to(jnp.arange(4), x.shape)],
     ],
 )
@@ -196,46 +298,3 @@ def test_a_constant_that_is_the_same_for_all_examples_is_accepted(constant):
 def test_mixing_examples_is_refused(function):
     with pytest.raises(ValueError, match="mixes the examples"):
         lipmargin.measure(lambda w, x: function(x @ w), EYE, np.ones((4, 4), "f"))
-
-
-def random_network(seed):
-    """A graph of steps on (positions, 4) examples, each on earlier values picked at random."""
-    rng = np.random.default_rng(seed)
-    activations = list(ACTIVATIONS.values())
-    kinds = [
-        lambda p, a, b, f: a @ p["w"] + p["c"],
-        lambda p, a, b, f: f(a @ p["w"]),
-        lambda p, a, b, f: f(a * p["c"]) - 0.7 * b,
-        lambda p, a, b, f: jnp.concatenate([a, f(b)], axis=-1) @ jnp.tile(p["w"], (2, 1)),
-        lambda p, a, b, f: jnp.maximum(a, b + p["c"]),
-        lambda p, a, b, f: a + b.mean(axis=1, keepdims=True),
-        lambda p, a, b, f: pool(lax.add, 0.0, (2, 1), (1, 1), "SAME")(f(a)),
-        lambda p, a, b, f: jnp.roll(a, 1, axis=1) + a[:, :1],
-    ]
-    plan = [
-        (
-            kinds[rng.integers(2 if i == 0 else len(kinds))],
-            rng.integers(i + 1),
-            rng.choice(activations),
-        )
-        for i in range(6)
-    ]
-
-    def model(params, x):
-        values = [x]
-        for i, (kind, other, activation) in enumerate(plan):
-            values.append(kind(params[i % 4], values[-1], values[other], activation))
-        return values[-1].reshape(len(x), -1)
-
-    # Near the identity, the bound is close to the truth, so that a missing factor would show.
-    return model, [
-        {"w": EYE + normal(seed + i, 4, 4, scale=0.05), "c": 1 + normal(i, 4, scale=0.1)}
-        for i in range(4)
-    ]
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_random_architectures(seed):
-    model, params = random_network(seed)
-    bound = np.exp(lipmargin.measure(model, params, np.ones((1, 3, 4), "f")).log_lipschitz)
-    assert bound / 30 < steepest_slope(functools.partial(model, params), (3, 4)) <= bound
