@@ -74,6 +74,8 @@ LINEAR = {
     "tile": lambda x: jnp.tile(x[..., :2], 2),
     "stack": lambda x: jnp.stack(jnp.unstack(x, axis=1)[:1] * 3, axis=1),
     "pad": lambda x: jnp.pad(x, ((0, 0), (1, 0), (0, 0)), "edge")[:, :3],
+    "zero pad": lambda x: jnp.pad(x, ((0, 0), (0, 0), (1, 1)))[..., 1:5],
+    "blur": lambda x: lax.conv(x, jnp.ones((3, 3, 2)), (1,), "SAME"),
     "centre": lambda x: x - x.mean(axis=-1, keepdims=True),
     "sum pool": pool(lax.add, 0.0, (2, 2), (1, 1), "SAME"),
     "cumsum": lambda x: jnp.cumsum(x, axis=-1),

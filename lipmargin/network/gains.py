@@ -23,8 +23,9 @@ from lipmargin.tracing.replay import Evaluation
 
 _CONSTANTS, _SOURCES = -1, -2
 """The last two columns of the table of gains."""
-_LARGEST_LOG_CONSTANT = 1e4
-"""Stands for the size of a mask of minus infinity, which would turn sums into NaN."""
+_HUGE, _LOG_HUGE = 1e18, 1e4
+"""A constant this large, such as a mask of minus infinity, is given that logarithm for its size.
+Its own squares would overflow, and turn sums and gradients into NaN."""
 
 
 class Gains(NamedTuple):
@@ -83,17 +84,17 @@ def _propagate(
 def _norms(arrays: list[jax.Array]) -> jax.Array:
     """Arrays of about one size are padded and measured together, which compiles sooner."""
     classes = np.array([array.size.bit_length() // 4 for array in arrays])
-    norms, largest = [jnp.zeros(0, jnp.float32)], jnp.finfo(jnp.float32).max
+    norms = [jnp.zeros(0, jnp.float32)]
     for size_class in np.unique(classes):
         chosen = [arrays[i].ravel() for i in np.flatnonzero(classes == size_class)]
         width = max(map(len, chosen))
         padded = [lax.pad(x, jnp.float32(0), [(0, width - len(x), 0)]) for x in chosen]
-        norms.append(jax.vmap(scaling.norm)(jnp.clip(jnp.stack(padded), -largest, largest)))
+        norms.append(jax.vmap(scaling.norm)(jnp.clip(jnp.stack(padded), -_HUGE, _HUGE)))
     return jnp.concatenate(norms)[np.argsort(np.argsort(classes, kind="stable"))]
 
 
 def _log_size(norms: jax.Array) -> jax.Array:
-    return jnp.minimum(log(norms), _LARGEST_LOG_CONSTANT)
+    return jnp.where(norms >= _HUGE / 2, _LOG_HUGE, log(norms))
 
 
 def _own_gains(
@@ -126,7 +127,8 @@ def gains(network: Network, weights: Weights, spectral_norms: jax.Array) -> Gain
     bias_outputs = [output for output, _ in biases]
     entries = _norms([bias.array(values) for _, bias in biases])  # No entry is above the norm.
     entries *= 1 + scaling.rounding_allowance(max((bias.entries for _, bias in biases), default=0))
-    norms = entries * np.array([bias.spread for _, bias in biases], np.float32)
+    spreads = np.array([bias.spread for _, bias in biases], np.float32)
+    norms = jnp.where(entries >= _HUGE / 2, _HUGE, entries * spreads)
     added = _log_size(nodes.sums(bias_outputs, norms))
 
     from_sizes = jnp.zeros(nodes.log_gains.shape, jnp.float32)

@@ -145,7 +145,7 @@ def _group_and_atom_norms(
 ) -> list[jax.Array]:
     """For the trained layers, from their stacks' distances from the reference.
 
-    Each is rescaled by its spectral norm first, so that its squares stay within float32's range.
+    Each is first rescaled by its spectral norm's lower end, to keep its squares in float32's range.
     """
     if not network.layers:
         return [jnp.zeros(0, jnp.float32)] * 2
@@ -187,7 +187,7 @@ def summarize(
     trained = kernels[: len({layer.operator for layer in network.layers})]
     differences = trained if references is None else list(map(jnp.subtract, trained, references))
     joined = stacks.join([*spectral] or [Interval(*jnp.zeros((2, 0), jnp.float32))])
-    groups, atoms = _group_and_atom_norms(network, differences, joined.upper)
+    groups, atoms = _group_and_atom_norms(network, differences, joined.lower)
     layers = LayerNorms(network.in_layer_order(joined), groups)
     if network.obstacle:
         return layers, None

@@ -32,6 +32,7 @@ class _Row(NamedTuple):
     log_gains: np.ndarray
     log_entry_gains: np.ndarray
     exponent: np.ndarray
+    is_bounded: np.ndarray
     has_bounded_inputs: np.ndarray
     log_root_size: np.ndarray
     is_product: np.ndarray
@@ -60,7 +61,7 @@ def _visit(sizes: jax.Array, row: _Row) -> tuple[jax.Array, jax.Array]:
     norm, entry = jnp.where(row.has_bounded_inputs, jnp.minimum(own, row.limits), row.limits)
     both = jnp.stack([jnp.minimum(norm, entry + row.log_root_size), jnp.minimum(entry, norm)])
     # No bounded value reads an unbounded one, so any finite number can stand in for its size.
-    both = jnp.where(both < _NO_LIMIT / 2, both, 0)
+    both = jnp.where(row.is_bounded, both, 0)
     return sizes.at[row.node].set(both), jnp.where(row.is_product, rounded_up(gains), 0)
 
 
@@ -116,6 +117,7 @@ def product_gains(
         log_gains=nodes.log_gains,
         log_entry_gains=nodes.log_entry_gains,
         exponent=nodes.exponents,
+        is_bounded=np.array([output in network.bounded for output in outputs]),
         has_bounded_inputs=np.array([network.is_sized_by_inputs(step) for step in steps]),
         log_root_size=log([output.size / network.model.batch_size for output in outputs]) / 2,
         is_product=np.array([step.product is not None for step in steps]),

@@ -112,8 +112,7 @@ def _spread(op: Op, value: Value, output: Value) -> float:
 def _offset(model: Model, target: Value, entry: float) -> list[Bias]:
     """A bias that is not trained, whose entries are all at most this large."""
     spread = math.sqrt(target.size / model.batch_size)
-    size = min(abs(entry), float(jnp.finfo(jnp.float32).max)) if entry == entry else entry
-    return [Bias("offset", 0, spread, lambda _: jnp.float32(size))] if entry else []
+    return [Bias("offset", 0, spread, lambda _: jnp.float32(abs(entry)))] if entry else []
 
 
 def _added(model: Model, op: Op, operand: Value) -> list[Bias]:

@@ -45,13 +45,12 @@ def _comparable(setting: Any) -> Hashable:
     return setting
 
 
-def _derivative_program(function: Callable, inputs: Sequence[Value], is_forward: bool) -> Program:
+def _derivative_program(function: Callable, inputs: Sequence[Value]) -> Program:
     """A function's derivative, so that models which differ only there do not compare equal."""
 
-    def derivative(*arrays: jax.Array) -> Any:
-        if is_forward:
-            return jax.linearize(function, *arrays)[1]
-        return jax.vjp(function, *arrays)[1](function(*arrays))
+    def derivative(*arrays: jax.Array) -> list[jax.Array]:
+        result, backward = jax.vjp(function, *arrays)
+        return [x for x in backward(result) if x.dtype != jax.dtypes.float0]
 
     return trace(derivative, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))[0]
 
@@ -164,7 +163,7 @@ class _Flattener:
             "custom_derivative",
             inputs=(output, *inputs),
             outputs=(self.new_value(output),),
-            signature=_derivative_program(original, inputs, "jvp" in eqn.primitive.name),
+            signature=_derivative_program(original, inputs),
             function=function,
             own_record=Record(lambda op, operand, axis: axis if operand == 0 else None),
             callers=callers,

@@ -73,13 +73,27 @@ def _precise_settings(op: Op) -> dict[str, Any]:
     return {}
 
 
+def _scatter(op: Op, *arrays: jax.Array, **overrides: Any) -> list[jax.Array]:
+    """A scatter that is made anew, because the traced one holds a jaxpr for its own dtype."""
+    scatter = lax.scatter if op.name == "scatter" else lax.scatter_add
+    settings = {name: op[name] for name in ("dimension_numbers", "unique_indices", "mode")}
+    return [scatter(*arrays, **settings | overrides)]
+
+
+_SPECIAL_BINDERS: dict[str, Binder] = {
+    "conv_general_dilated": _convolve,
+    "scatter": _scatter,
+    "scatter-add": _scatter,
+}
+
+
 def bind_precisely(op: Op, *arrays: jax.Array) -> Sequence[jax.Array]:
     """An operation's outputs in float32 or wider, with products at the highest precision."""
-    # An operation that is unknown, or that holds a jaxpr, may depend on its operands' exact types.
-    is_opaque = op.function is None and (op.record.axes is None or "update_jaxpr" in op.settings)
+    # An operation that is unknown, such as a loop, may depend on its operands' exact types.
+    is_opaque = op.function is None and op.record.axes is None
     dtypes = [value.dtype if is_opaque else widened(value.dtype) for value in op.inputs]
-    run = _convolve if op.name == "conv_general_dilated" else bind
-    outputs = run(op, *map(_typed, arrays, dtypes), **_precise_settings(op))
+    binder = _SPECIAL_BINDERS.get(op.name, bind)
+    outputs = binder(op, *map(_typed, arrays, dtypes), **_precise_settings(op))
     return [_typed(array, widened(x.dtype)) for array, x in zip(outputs, op.outputs, strict=True)]
 
 

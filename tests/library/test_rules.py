@@ -193,7 +193,7 @@ def test_a_learned_slope_is_a_layer():
         (lambda x: x * lax.rsqrt(x.var(axis=1, keepdims=True) + 1e-3), "square"),
         (lambda x: x * lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True)), "mul"),
         (lambda x: x[:, ::-1] * lax.rsqrt(jnp.mean((x * x)[:, :2], 1, keepdims=True) + 1), "mul"),
-        (lambda x: (y := x.reshape(-1, 2, 2)) / jnp.sqrt((y * y).sum(2)[:, None] + 1), "mul"),
+        (lambda x: (y := x.reshape(-1, 2, 2)) / jnp.sqrt((y * y).sum(2)[:, None] + 1), "div"),
         (lambda x: jnp.tanh(jnp.fft.fft(x)).real, "tanh"),
         (lambda x: 1 / x, "div"),
         (nn.glu, "mul"),

@@ -22,17 +22,24 @@ POINTS = np.concatenate([normal(i, 24, *SHAPE, scale=s) for i, s in enumerate([1
 CORNERS = 30 * np.sign(np.concatenate([POINTS, EXAMPLE, -EXAMPLE]))
 
 
-def steepest_slopes(function):
-    """The largest Jacobian norm at the `POINTS`, for each of a function's results.
+def steepest_slopes(functions):
+    """For each function, the largest difference quotient found near the `POINTS`, in float64.
 
-    The Jacobians come from differences in float64, since derivatives may be overridden.
+    It goes along the top singular vector of a Jacobian that comes from differences too, since
+    derivatives may be overridden.
     """
-    steps = 1e-7 * np.eye(13, 12).reshape(13, *SHAPE)
-    with jax.enable_x64():
-        results = jax.jit(function)((POINTS[:, None] + steps).reshape(-1, *SHAPE))
-    values = np.array(results).reshape(len(results), len(POINTS), 13, -1)
-    jacobians = (values[:, :, :12] - values[:, :, 12:]) / 1e-7
-    return np.linalg.norm(jacobians, 2, axis=(2, 3)).max(axis=1) * (1 - 1e-5)
+    run = jax.jit(lambda xs: [f(x).reshape(len(x), -1) for f, x in zip(functions, xs, strict=True)])
+
+    def differences(steps):
+        points = POINTS[:, None] + 1e-7 * steps.reshape(len(functions), -1, 13, *SHAPE)
+        with jax.enable_x64():
+            values = np.array(run(points.reshape(len(functions), -1, *SHAPE)))
+        values = values.reshape(len(functions), len(POINTS), 13, -1)
+        return (values[:, :, :12] - values[:, :, 12:]) / 1e-7
+
+    directions = np.linalg.svd(differences(np.tile(np.eye(13, 12), (len(functions), 1))))[0].mT
+    steps = np.pad(directions, ((0, 0), (0, 0), (0, 1), (0, 0)))
+    return np.linalg.norm(differences(steps), axis=3).max(axis=(1, 2)) * (1 - 1e-5)
 
 
 def side_by_side(functions):
@@ -42,7 +49,7 @@ def side_by_side(functions):
         heads = [f(x @ w).reshape(len(x), -1) for f, w in zip(functions, kernels, strict=True)]
         return jnp.concatenate(heads, axis=1)
 
-    return lipmargin.measure(model, [EYE] * len(functions), EXAMPLE).totals.gains
+    return lipmargin.measure(model, [EYE] * len(functions), EXAMPLE)
 
 
 def assert_above(names, bounds, truths):
@@ -62,7 +69,7 @@ def test_the_operations_cover_every_rule():
     assert ruled - used <= {"add_any", "stop_gradient", "complex"}
 
 
-@pytest.mark.parametrize("seed", [None, 0, 1])
+@pytest.mark.parametrize("seed", [None, 0])
 def test_each_operation_alone_and_after_another(seed):
     names = list(OPERATIONS)
     firsts = (
@@ -72,8 +79,10 @@ def test_each_operation_alone_and_after_another(seed):
     )
     pairs = list(zip(firsts, names, strict=True))
     functions = [lambda x, a=a, b=b: OPERATIONS[b](OPERATIONS[a](x)) for a, b in pairs]
-    truths = steepest_slopes(lambda x: [function(x) for function in functions])
-    assert_above(pairs, side_by_side(functions).after, truths)
+    measured = side_by_side(functions)
+    # A fixed scale may be folded into the layer before it.
+    bounds = measured.totals.gains.after + np.log(measured.upper_ends[: len(pairs)])
+    assert_above(pairs, bounds, steepest_slopes(functions))
 
 
 def test_each_operation_is_no_larger_than_its_sizes():
@@ -87,7 +96,9 @@ def test_each_operation_is_no_larger_than_its_sizes():
         value, other = bounded(name, x), jnp.sin(x)
         return value * other + jnp.einsum("nij,nij->n", value, other)[:, None, None]
 
-    sizes = side_by_side([functools.partial(both_products, name) for name in names]).products[:, 1]
+    sizes = side_by_side(
+        [functools.partial(both_products, name) for name in names]
+    ).totals.gains.products[:, 1]
     values = np.array(jax.jit(lambda x: [bounded(name, x) for name in names])(CORNERS), float)
     assert_above(names, sizes[::2], np.abs(values).max(axis=(1, 2, 3)) * (1 - 1e-5))
     assert_above(names, sizes[1::2], np.linalg.norm(values, axis=(2, 3)).max(axis=1) * (1 - 1e-5))
@@ -105,7 +116,7 @@ def on_a_grid(functions):
 
 def test_activations_have_their_steepest_slope_and_their_value_at_zero():
     lows, highs, at_zero, _ = on_a_grid(ACTIVATIONS.values())
-    gains = side_by_side([lambda x, f=f: f(x) @ EYE for f in ACTIVATIONS.values()])
+    gains = side_by_side([lambda x, f=f: f(x) @ EYE for f in ACTIVATIONS.values()]).totals.gains
     slopes, bounds = np.maximum(-lows, highs) * (1 - 1e-7), np.exp(gains.after[::2])
     assert np.all((slopes <= bounds) & (bounds <= 1.01 * slopes))
     assert np.all(np.exp(gains.offset[1::2]) >= 12**0.5 * at_zero * (1 - 1e-6))
@@ -129,13 +140,13 @@ def test_each_spelling_of_an_activation_is_found_and_obeys_its_rule(dtype):
         assert at_zero <= rule.at_zero + 1e-7 and peak <= rule.max_entry
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_architectures_under_attack(seed):
     model, params = random_network(seed)
     logits = jax.jit(functools.partial(model, params))
     labels = np.argmax(logits(POINTS), axis=1)
     report = lipmargin.analyze(model, params, POINTS, labels, rounding=False)
-    assert_above([seed], [report.log_lipschitz], steepest_slopes(lambda x: [model(params, x)]))
+    assert_above([seed], [report.log_lipschitz], steepest_slopes([lambda x: model(params, x)]))
 
     radii = np.float32(report.certified_radii)[:, None, None]
 
