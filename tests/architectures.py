@@ -67,6 +67,7 @@ def _spread(smaller):
 
 LINEAR = {
     "negative": lambda x: -2 * x,
+    "rounding": lambda x: lax.reduce_precision(x, 11, 52),
     "fixed scales": lambda x: x / np.float32([1, 2, -0.5, 4]),
     "mask": lambda x: jnp.where(np.arange(4) > 1, x, 0),
     "roll": lambda x: jnp.roll(x, 1, axis=1) + x[:, :1],

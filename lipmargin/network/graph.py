@@ -146,13 +146,13 @@ class Network:
         weights = (x for x in self.loose_arrays if x in model.learned and x not in in_layers)
         return [model.array_names[x] for x in weights if x.is_real or x.is_complex]
 
-    def loose_bits(self, weights: Weights, reference: Weights | None) -> dict[str, int]:
+    def loose_bits(self, weights: Weights, reference: Weights | None) -> dict[str, float]:
         """The bits of all that might have been learned, and that no layer or bias covers.
 
         An array that equals its reference costs one bit. With a reference, this reads the arrays'
         values, and cannot be traced.
         """
-        model, bits = self.model, Counter[str]()
+        model, bits = self.model, defaultdict[str, float](int)
         for value in self.loose_arrays:
             size = 8 * value.dtype.itemsize * value.size
             if reference is not None and value in model.params:
@@ -162,7 +162,8 @@ class Network:
             bits[model.array_names[value]] += size
         bits["numbers in params"] += model.setting_bits
         bits["numbers in the code"] += model.number_bits
-        return dict(+bits)
+        bits["arrays in loops, branches and callbacks"] += model.hidden_bits
+        return {name: count for name, count in bits.items() if count}
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -321,7 +322,9 @@ def read_network(apply_fn: ApplyFn, params: PyTree, example: PyTree) -> tuple[Ne
     """
     model, weights = read_model(apply_fn, params, example)
     network = _network(model)
-    if model.output.is_complex or not (network.measured or network.biases or network.loose_arrays):
+    if model.output.is_complex or not (
+        network.measured or network.biases or network.loose_arrays or model.hidden_bits
+    ):
         raise ValueError(
             "The model has no layers that lead to real logits: check that apply_fn applies its "
             f"weights to the batch. {network.obstacle or ''}".strip()

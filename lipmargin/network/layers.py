@@ -241,6 +241,8 @@ def _extended(layer: TrainedLayer, op: Op) -> TrainedLayer | None:
         if not (is_weight and (is_first or op.name in ("mul", "add")) and varying <= {*unit_axes}):
             return None
         part = _Affine(op.name, constant, output.shape, unit_axes)
+        if part.is_scale and layer.op.name == activations.LEAKY_RELU.name:
+            return None  # The kernel of a slope does not reach the positive inputs.
         return dataclasses.replace(layer, output=output, tail=(*layer.tail, part))
     if not (op.record.only_moves and op.record.axes and len(op.inputs) == 1):
         return None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +11,9 @@ import jax.numpy as jnp
 from lipmargin.network.batch import Place
 from lipmargin.network.roles import Roles
 from lipmargin.network.weights import Weights
-from lipmargin.tracing import replay
+from lipmargin.tracing import contents, replay
 from lipmargin.tracing.program import Program, Value
 from lipmargin.tracing.replay import Evaluation
-
-
-def _numbers(program: Program) -> Iterator[Value]:
-    """The fills that a program reads, in `cond` and `while_loop` too.
-
-    The zeros of ReLUs and of padding are part of the architecture, and are left out.
-    """
-    for op in program.ops:
-        is_structural = op.name in ("max", "pad")
-        yield from (
-            x for x in op.inputs if x.fill is not None and not (is_structural and x.fill == 0)
-        )
-        if op.primitive is not None:
-            parts = jax.tree.leaves(op.signature)
-            yield from (x for part in parts if isinstance(part, Program) for x in _numbers(part))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,17 +46,25 @@ class Model(Roles):
     @functools.cached_property
     def is_half_precision(self) -> bool:
         """Whether the model rounds anything to fewer bits than float32 has."""
-        return any(replay.is_narrow(x.dtype) for op in self.traced.ops for x in op.outputs)
+        return any(
+            op.name == "reduce_precision" or any(replay.is_narrow(x.dtype) for x in op.outputs)
+            for op in self.traced.ops
+        )
 
     @functools.cached_property
     def numbers(self) -> tuple[Value, ...]:
         """The numbers in the model's code. Any of them might have been fitted."""
-        return tuple(_numbers(self.program))
+        return tuple(contents.numbers(self.program))
+
+    @functools.cached_property
+    def hidden_bits(self) -> float:
+        """The bits of the arrays inside its loops and branches. Infinite if it calls other code."""
+        return contents.hidden_bits(self.program)
 
     @property
     def number_bits(self) -> int:
         """What it takes to write down the `numbers`: each distinct one, and an index for each."""
-        distinct = {x.fill: max(32, 8 * x.dtype.itemsize) for x in self.numbers}
+        distinct = {repr(x.fill): max(32, 8 * x.dtype.itemsize) for x in self.numbers}
         if not distinct:
             return 0
         count, index = (math.ceil(math.log2(len(x))) for x in (self.numbers, distinct))
@@ -80,7 +73,7 @@ class Model(Roles):
     @property
     def closes_over_numbers(self) -> bool:
         """Whether anything outside `params` could change the model's weights."""
-        return bool(self.program.captured or self.numbers)
+        return bool(self.program.captured or self.numbers or self.hidden_bits)
 
     def to_logits(self, outputs: jax.Array) -> jax.Array:
         """Logits with the model's margins, from what its `apply_fn` returned."""

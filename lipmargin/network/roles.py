@@ -8,6 +8,7 @@
 
 import dataclasses
 import functools
+import os
 
 import jax.numpy as jnp
 
@@ -175,9 +176,12 @@ class Roles:
         }
 
     def name_of(self, constant: Value, default: str) -> str:
-        """The paths of all the arrays in `params` that a constant comes from, joined by `+`."""
+        """The paths of all the arrays in `params` that a constant comes from, as in `cell/a+b`."""
         own = (x for x in self.arrays_behind(constant) if x in self.learned)
-        return "+".join(dict.fromkeys(self.array_names[x] for x in own)) or default
+        paths = list(dict.fromkeys(self.array_names[x] for x in own))
+        shared, slash, _ = os.path.commonprefix(paths).rpartition("/")
+        parts = (path.removeprefix(shared + slash) for path in paths)
+        return shared + slash + "+".join(parts) if paths else default
 
 
 def _varying_axes(varying: dict[Value, set[int]], value: Value) -> set[int]:

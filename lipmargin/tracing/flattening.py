@@ -27,7 +27,7 @@ _CALLS = {
 }
 _IDENTITIES = {
     *("copy", "name", "device_put", "sharding_constraint", "reshard", "mesh_cast"),
-    *("layout_constraint", "optimization_barrier", "pvary", "reduce_precision"),
+    *("layout_constraint", "optimization_barrier", "pvary"),
 }
 _SHARDINGS = {"sharding", "out_sharding"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
@@ -41,7 +41,7 @@ def _comparable(setting: Any) -> Hashable:
         return tuple(map(_comparable, setting))
     if hasattr(setting, "eqns"):
         program, captured = _flatten(setting, weights=0)
-        return setting if captured else program
+        return setting if captured or setting.effects else program
     return setting
 
 
@@ -114,7 +114,9 @@ class _Flattener:
         # A program is replayed on other devices than those of the mesh that it was traced under.
         settings = {**settings, **dict.fromkeys(_SHARDINGS & settings.keys())}
         outputs = tuple(self.new_value(var.aval) for var in eqn.outvars)
-        signature = tuple((key, _comparable(setting)) for key, setting in settings.items())
+        signature = tuple(settings.items())
+        if name in ("cond", "while"):
+            signature = tuple((key, _comparable(setting)) for key, setting in signature)
         op = Op(name, (*inputs,), outputs, signature, eqn.primitive, settings, callers=callers)
         return host.folded(op) or self.emit(op)
 

@@ -106,7 +106,7 @@ def _l2_pooling(search: Search, root: Op) -> Op | None:
         (sums,) = replay.bind(op, array * array)
         return jnp.sqrt(weight * sums + eps).reshape(output.shape)
 
-    return composite("l2_pool", root, [x], output, function, rule)
+    return composite("l2_pool", root, [x], output, function, rule, (weight, eps))
 
 
 def rewrite(search: Search) -> dict[Value, list[Op]]:

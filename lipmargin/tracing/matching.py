@@ -18,6 +18,7 @@ def composite(
     output: Value,
     function: Callable[..., jax.Array],
     rule: Rule | None,
+    numbers: tuple[float, ...] = (),
     **known: object,
 ) -> Op:
     """A named operation that stands for several primitives.
@@ -29,12 +30,14 @@ def composite(
         output: Its result.
         function: Computes the result from the operands' arrays.
         rule: Its gain and size.
+        numbers: Those of the model's numbers that went into `function`, and are no operands.
         **known: Further fields of its `Record`.
     """
     return Op(
         name,
         tuple(inputs),
         (output,),
+        numbers=numbers,
         function=lambda *arrays: [function(*arrays)],
         own_record=Record(rule=rule, **known),  # type: ignore[arg-type]
         callers=last.callers,
@@ -124,8 +127,8 @@ class Search:
 
 
 def is_cast(op: Op) -> bool:
-    """Whether the operation converts one floating-point type to another."""
-    is_conversion = op.name == "convert_element_type"
+    """Whether the operation only changes the precision of floating-point numbers."""
+    is_conversion = op.name in ("convert_element_type", "reduce_precision")
     return is_conversion and all(
         jnp.issubdtype(x.dtype, jnp.floating) for x in op.inputs + op.outputs
     )

@@ -159,7 +159,8 @@ def _verified(program: Program, formula: _Formula) -> _Formula | None:
 def _rewritten(search: Search, ops: list[Op], root: Op, x: Value, formula: _Formula) -> list[Op]:
     """`normalize`, and then a copy of the operations in which the statistics are constants."""
     copies = {x: search.new_value(x)}
-    new_ops = [composite("normalize", root, [x], copies[x], formula, formula.rule, axes=unchanged)]
+    rule, numbers = formula.rule, (formula.weight, formula.eps)
+    new_ops = [composite("normalize", root, [x], copies[x], formula, rule, numbers, axes=unchanged)]
     for value, fill in _statistics(ops).items():
         copies[value] = search.new_value(value)._replace(fill=fill)
     for op in ops:

@@ -54,14 +54,17 @@ _RESHAPE = _moving(axes.of_reshape, lambda op, x: x.reshape(op.outputs[0].shape)
     only_reshapes=True
 )
 
+_CAST = _RESHAPE._replace(axes=axes.unchanged, is_elementwise=True)
+_REAL_PART = _elementwise(np.real, Rule(), Linearity.JOINT)
+
 
 def _convert(op: Op) -> Record:
     """Changes of precision count as the identity. Rounding to whole numbers has no rule."""
     (before,), (after,) = op.inputs, op.outputs
     if before.is_complex and not after.is_complex:
-        return RECORDS["real"] if after.is_real else _elementwise()  # type: ignore[return-value]
+        return _REAL_PART if after.is_real else _elementwise()
     if after.is_real or after.is_complex:
-        return _RESHAPE._replace(axes=axes.unchanged, is_elementwise=True)
+        return _CAST
     return _elementwise(lambda x: x.astype(after.dtype))
 
 
@@ -219,6 +222,7 @@ RECORDS: dict[str, Record | Callable[[Op], Record]] = {
     "reshape": _RESHAPE,
     "squeeze": _RESHAPE,
     "stop_gradient": _RESHAPE,
+    "reduce_precision": _CAST,
     "convert_element_type": _convert,
     "broadcast_in_dim": _broadcast,
     "transpose": _moving(
@@ -256,7 +260,7 @@ RECORDS: dict[str, Record | Callable[[Op], Record]] = {
     "neg": _elementwise(np.negative, _SIGNED_RULE, Linearity.JOINT),
     "div": _divide,
     "select_n": _elementwise(_select, Rule(squares=True), Linearity.JOINT, settings=range(1)),
-    "real": _elementwise(np.real, Rule(), Linearity.JOINT),
+    "real": _REAL_PART,
     "imag": _elementwise(np.imag, Rule(), Linearity.JOINT),
     "conj": _elementwise(np.conj, _ISOMETRY, Linearity.JOINT),
     "complex": _elementwise(None, Rule(squares=True, entry_gain=math.sqrt(2)), Linearity.JOINT),

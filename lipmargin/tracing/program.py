@@ -73,6 +73,7 @@ class Op:
         primitive: What `replay` binds, unless there is a `function`.
         settings: The primitive's parameters, by name.
         function: For a composite, a function from the operands to the list of results.
+        numbers: For a composite, the model's numbers that went into that function.
         own_record: For a composite, what is known of it.
         callers: The source information of the enclosing calls, and last of the operation itself.
     """
@@ -84,6 +85,7 @@ class Op:
     primitive: core.Primitive | None = None
     settings: Mapping[str, Any] = _aside({})
     function: Callable[..., Sequence[jax.Array]] | None = _aside(None)  # noqa: RUF009
+    numbers: tuple[float, ...] = ()
     own_record: Record | None = _aside(None)  # noqa: RUF009
     callers: tuple[source_info_util.SourceInfo, ...] = _aside(())
 

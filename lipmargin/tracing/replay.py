@@ -82,6 +82,7 @@ def _scatter(op: Op, *arrays: jax.Array, **overrides: Any) -> list[jax.Array]:
 
 _SPECIAL_BINDERS: dict[str, Binder] = {
     "conv_general_dilated": _convolve,
+    "reduce_precision": lambda op, x: [x],
     "scatter": _scatter,
     "scatter-add": _scatter,
 }

@@ -176,7 +176,7 @@ def test_sequence_models_have_a_constant_and_a_penalty(module):
     def logits(table):
         return apply_fn({"params": params["params"] | {"Embed_0": {"embedding": table}}}, batch)
 
-    # With a row for each position, the table's entries are the embedded tokens of the first example.
+    # The first example's tokens all differ, so moving the table moves each of them on its own.
     table = params["params"]["Embed_0"]["embedding"]
     if not isinstance(module, Transformer):  # Its table is also its head.
         jacobian = jax.jacfwd(lambda table: logits(table)[0].ravel())(table).reshape(-1, table.size)
@@ -192,6 +192,14 @@ def test_a_state_before_the_first_input_is_not_a_weight():
     measured = lipmargin.measure(model.apply, jax.jit(model.init)(KEY, X), X)
     recurrent = [norms for name, norms in measured.layers.items() if name.startswith("cell/h")]
     assert len(recurrent) == 6 and all(holds(norms.spectral, 1) for norms in recurrent)
+
+
+def test_fused_gates_are_named_for_all_of_them():
+    apply_fn, params = linen(nn.RNN(nn.OptimizedLSTMCell(4)), X)
+    assert read_network(apply_fn, params, X)[0].names[:2] == [
+        "cell/ii+if+ig+io",
+        "cell/hi+hf+hg+ho",
+    ]
 
 
 def test_an_nnx_gru_does_not_mix_examples():

@@ -155,7 +155,7 @@ def test_a_model_that_may_mix_examples_is_evaluated_on_each_alone():
 def test_a_recurrence_past_the_limit_is_refused_before_it_is_unrolled():
     model, x = nn.RNN(nn.SimpleCell(3)), jax.ShapeDtypeStruct((2, 10_000, 4), jnp.float32)
     params = jax.jit(model.init)(jax.random.key(0), np.ones((2, 1, 4), "f"))
-    with pytest.raises(ValueError, match="With its scans unrolled.*shorter sequences"):
+    with pytest.raises(ValueError, match=r"With its scans unrolled.*shorter sequences"):
         lipmargin.measure(model.apply, params, x)
 
 
@@ -165,3 +165,29 @@ def test_a_measurement_prints_as_a_table():
         *("norm", "8", "12"),
         *("6", "67.88"),
     ]
+
+
+def test_a_scale_after_a_learned_slope_is_a_layer_of_its_own():
+    params = {"slope": np.full(4, 0.01, "f"), "scale": np.full(4, 50, "f")}
+    measured = lipmargin.measure(lambda p, x: nn.leaky_relu(x, p["slope"]) * p["scale"], params, X)
+    assert np.exp(measured.log_lipschitz) == pytest.approx(50, rel=1e-4)
+
+
+def test_what_hides_in_branches_callbacks_and_composites_is_paid_for():
+    hidden = normal(0, 4, 4)
+    inner = jax.jit(lambda h: h @ hidden)
+
+    def branching(w, x):
+        return jax.lax.cond(w[0, 0] > 0, inner, lambda h: 0.3 * h, x @ w)
+
+    def calling(w, x):
+        return jax.pure_callback(lambda h: h @ hidden, x, x @ w, vmap_method="sequential")
+
+    def pooling(w, x):
+        return jnp.sqrt(0.7 * jnp.sum((x @ w) ** 2, axis=1) + 0.2)
+
+    assert sum(loose_bits(branching, EYE).values()) >= 17 * 32
+    assert sum(loose_bits(calling, EYE).values()) == np.inf
+    assert sum(loose_bits(pooling, EYE).values()) >= 2 * 32
+    rounded, _ = read_network(lambda w, x: jax.lax.reduce_precision(x @ w, 5, 2), EYE, X)
+    assert rounded.model.is_half_precision

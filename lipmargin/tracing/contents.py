@@ -1,0 +1,58 @@
+"""What a program holds besides its structure and its operands. Any of it might have been fitted."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from lipmargin.tracing.program import Op, Program, Value
+
+_FOREIGN_CODE = ("pure_callback", "io_callback", "buffer_callback", "ffi_call")
+
+
+def _jaxprs(settings: object) -> Iterator[core.ClosedJaxpr | core.Jaxpr]:
+    """The jaxprs among an operation's settings, such as a loop's body, and all that they hold."""
+    for setting in jax.tree.leaves(settings):
+        if hasattr(setting, "eqns"):
+            yield setting
+            for eqn in setting.eqns:
+                yield from _jaxprs(eqn.params)
+
+
+def _inner_constants(op: Op) -> Iterator[np.ndarray | jax.Array]:
+    for closed in _jaxprs(dict(op.settings) if op.primitive else ()):
+        jaxpr = getattr(closed, "jaxpr", closed)
+        read = (*(var for eqn in jaxpr.eqns for var in eqn.invars), *jaxpr.outvars)
+        yield from (np.asarray(var.val) for var in read if isinstance(var, core.Literal))
+        yield from getattr(closed, "consts", ())
+
+
+def numbers(program: Program) -> Iterator[Value]:
+    """The single numbers in a program, as fills, with those inside composites and loops.
+
+    The zeros of ReLUs and of padding are part of the architecture, and are left out.
+    """
+    for op in program.ops:
+        for value in op.inputs:
+            if value.fill is not None and not (value.fill == 0 and op.name in ("max", "pad")):
+                yield value
+        inner = (x for x in _inner_constants(op) if isinstance(x, np.ndarray) and not x.shape)
+        for number in (*map(np.float64, op.numbers), *inner):
+            yield Value(-1, (), number.dtype, number.item())
+
+
+def hidden_bits(program: Program) -> float:
+    """The bits of the arrays that only the body of a loop or a branch closes over.
+
+    Code outside JAX, such as a callback, can hold any amount. Then the result is infinite.
+    """
+    bits = 0
+    for op in program.ops:
+        inner = (eqn.primitive.name for body in _jaxprs(dict(op.settings)) for eqn in body.eqns)
+        if any(name in _FOREIGN_CODE for name in (op.name, *inner)):
+            return math.inf
+        arrays = (x for x in _inner_constants(op) if x.shape or not isinstance(x, np.ndarray))
+        bits += sum(8 * array.dtype.itemsize * array.size for array in arrays)
+    return bits
