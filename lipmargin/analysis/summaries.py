@@ -42,6 +42,8 @@ def statistics(
     """
     network, measurement = certificate.network, _in_float64(certificate.measurement)
     data, outside = trained.data_norms(), _outside_theorem(certificate)
+    if outside is None and loose_bits == math.inf:
+        outside = Missing("The model calls out to code whose numbers lipmargin cannot count.")
     return Statistics(
         train=trained.labelled_margins(),
         test=None if tested is None else tested.labelled_margins(),
@@ -121,8 +123,8 @@ def _entrywise_norms(network: Network, weights: Weights) -> tuple[jax.Array, jax
     """Each layer's Frobenius norm, and its largest l1 norm of a row."""
 
     def norms(operator: Linear, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-        scale = scaling.unit_scale(kernel)
-        return operator.frobenius_norm(kernel * scale) / scale, operator.max_row_sum(kernel)
+        rescaled, scale = scaling.rescaled(kernel)
+        return operator.frobenius_norm(rescaled) / scale, operator.max_row_sum(kernel)
 
     # A ReLU chain has no frozen layers.
     operators = cast(list[Linear], list(network.stacks))

@@ -93,7 +93,7 @@ def our_bound(statistics: Statistics) -> Bound | Missing:
     cover = statistics.cover
     if isinstance(cover, Missing):
         return cover
-    terms = functools.partial(theorem.cover_terms, cover, statistics.sample_delta)
+    terms = functools.partial(theorem.our_terms, cover, statistics.sample_delta)
     return _at_best_gamma(terms, statistics, np.asarray(cover.log_sizes))
 
 

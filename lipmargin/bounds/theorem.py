@@ -94,7 +94,7 @@ def cover_of(
     return Cover(log_sizes, GRID_BITS * grid_numbers + loose_bits, margin_lipschitz)
 
 
-def cover_terms(cover: Cover, delta: float, ramp_loss: Real, log_gamma: Real, log_n: Real) -> Terms:
+def our_terms(cover: Cover, delta: float, ramp_loss: Real, log_gamma: Real, log_n: Real) -> Terms:
     """The theorem of `docs/bound.md`.
 
     Args:
@@ -128,12 +128,12 @@ def estimate(
 ) -> Real:
     """The theorem's value at one gamma, for the monitor's `bound_estimate`.
 
-    The arguments are those of `cover_of` and `cover_terms`, with `data_norm` for `||X||`.
+    The arguments are those of `cover_of` and `our_terms`, with `data_norm` for `||X||`.
     """
     xp = namespace(totals.atom_norms)
     log_n, log_gamma = xp.log(n), xp.log(xp.maximum(gamma, 0))
     cover = cover_of(network, totals, xp.log(data_norm) - log_n / 2, loose_bits, margin_lipschitz)
-    return cover_terms(cover, delta, ramp_loss, log_gamma, log_n).value
+    return our_terms(cover, delta, ramp_loss, log_gamma, log_n).value
 
 
 def log_paper_parts(chain: Chain) -> np.ndarray:
@@ -143,7 +143,7 @@ def log_paper_parts(chain: Chain) -> np.ndarray:
 
 
 def paper_terms(chain: Chain, delta: float, ramp_loss: Real, log_gamma: Real, log_n: Real) -> Terms:
-    """Lemma A.9 of Bartlett, Foster and Telgarsky (2017), with the arguments of `cover_terms`.
+    """Lemma A.9 of Bartlett, Foster and Telgarsky (2017), with the arguments of `our_terms`.
 
     Returns:
         The three terms. The lemma's 8/n is in `confidence`. It needs gamma <= n, and beyond that
@@ -166,11 +166,3 @@ def paper_terms(chain: Chain, delta: float, ramp_loss: Real, log_gamma: Real, lo
     confidence = rademacher.error_terms(ramp_loss, 0, log_n, log_inverse_delta).confidence
     log_complexity = np.where(log_gamma <= log_n, log_complexity, np.inf)
     return Terms(ramp_loss, log_complexity, confidence + 8 * np.exp(-log_n))
-
-
-log_part_sizes = cover_of
-
-
-def our_terms(network: Network, cover: Cover, delta: float, *arguments: Real) -> Terms:
-    """`cover_terms`, as the monitor calls it."""
-    return cover_terms(cover, delta, *arguments)
