@@ -77,7 +77,7 @@ def _own_example_lookup(roles: Roles, op: Op, places: Mapping[Value, Place]) -> 
     """The place after `x[arange(n), ...]`, where each example is looked up by its own number."""
     if op.name != "gather" or (place := places.get(op.inputs[0])) is None or place.inner != 1:
         return None
-    layout, columns = op["dimension_numbers"], (op.inputs[1],)
+    layout, columns = op["dimension_numbers"], op.inputs[1:]
     if place.axis not in layout.start_index_map or place.axis not in layout.collapsed_slice_dims:
         return None
     join = roles.program.producer.get(op.inputs[1])

@@ -88,8 +88,9 @@ class Network:
     def stacks(self) -> dict[Operator, list[int]]:
         """The layers that share each operator, the trained ones first. A stack compiles once."""
         stacks = defaultdict(list)
-        for index, layer in enumerate((*self.layers, *self.frozen)):
-            stacks[layer.operator].append(index)
+        operators: list[Operator] = [layer.operator for layer in self.layers]
+        for index, operator in enumerate(operators + [layer.operator for layer in self.frozen]):
+            stacks[operator].append(index)
         return dict(stacks)
 
     def kernels(self, weights: Weights, *, is_reference: bool = False) -> list[OperatorWeights]:
@@ -98,7 +99,9 @@ class Network:
         A reference has only the stacks of trained layers.
         """
         values = self.model.evaluation(weights)
-        kernels = [layer.kernel(values, is_reference=is_reference) for layer in self.layers]
+        kernels: list[OperatorWeights] = [
+            layer.kernel(values, is_reference=is_reference) for layer in self.layers
+        ]
         if not is_reference:
             kernels += [layer.kernel(values) for layer in self.frozen]
         return [

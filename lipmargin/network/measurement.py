@@ -150,7 +150,8 @@ def _group_and_atom_norms(
     if not network.layers:
         return [jnp.zeros(0, jnp.float32)] * 2
     scales = jax.vmap(scaling.unit_scale)(spectral_norms[: len(network.layers)])
-    parts = zip(network.stacks, differences, stacks.split(scales, differences), strict=False)
+    operators = dict.fromkeys(layer.operator for layer in network.layers)
+    parts = zip(operators, differences, stacks.split(scales, differences), strict=True)
     scaled = stacks.join([stacks.over(functools.partial(_distances, op), *p) for op, *p in parts])
     return network.in_layer_order([distance / scales for distance in scaled])
 

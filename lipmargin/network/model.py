@@ -159,7 +159,11 @@ class Model(Roles):
                 values = self.evaluation(weights, leaves, shaped)
             return [rows(value, values[value]) for value in wanted]
 
-        results = jax.vmap(of_one_batch)(list(map(grouped, leaves)), list(map(grouped, shifts)))
+        batches = list(map(grouped, leaves)), list(map(grouped, shifts))
+        if self.hidden_bits == math.inf:  # It calls code outside JAX, which `vmap` may not take.
+            results = jax.lax.map(lambda batch: of_one_batch(*batch), batches)
+        else:
+            results = jax.vmap(of_one_batch)(*batches)
         return [result.reshape(len(leaves[0]), -1) for result in results]
 
     def logits(

@@ -28,7 +28,7 @@ def _picks(program: Program, spatial: tuple[int, ...]) -> Picks | None:
     start = np.unravel_index(np.argmax(padded > 0), padded.shape)
     unpadded, picks = padded, []
     for axis in spatial:
-        line = padded[(*start[:axis], slice(None), *start[axis + 1 :])]
+        line = np.moveaxis(padded, axis, -1)[start[:axis] + start[axis + 1 :]]
         entries, first, ranks = np.unique(line, return_index=True, return_inverse=True)
         zeros = int(entries[0] == 0)
         unpadded = unpadded.take(first[zeros:], axis)
@@ -102,7 +102,9 @@ def after(
         if config.min() >= 0 and not config[:, 2].any() and not np.delete(config, spatial, 0).any():
             value, shifts = pad.outputs[0], config[:, 0].tolist()
     unwrapped = value
-    while (split := next_op(value, "reshape")) and (total := next_op(*split.outputs, "reduce_sum")):
+    while split := next_op(value, "reshape"):
+        if (total := next_op(split.outputs[0], "reduce_sum")) is None:
+            break
         (axis, *others), shape, parts = total["axes"], value.shape, split.outputs[0].shape
         splits_one_axis = parts[:axis] + parts[axis + 2 :] == shape[:axis] + shape[axis + 1 :]
         if others or axis not in spatial or len(parts) != len(shape) + 1 or not splits_one_axis:

@@ -39,8 +39,10 @@ def batch_like(example: PyTree, size: int | None = None) -> PyTree:
     Raises:
         ValueError: If the example is not a pytree of real arrays with one leading batch axis.
     """
-    leaves, structure = jax.tree.flatten(example)
-    leaves = [x if isinstance(x, jax.ShapeDtypeStruct | jax.Array) else to_numpy(x) for x in leaves]
+    example = jax.tree.map(
+        lambda x: x if isinstance(x, jax.ShapeDtypeStruct | jax.Array) else to_numpy(x), example
+    )
+    leaves = jax.tree.leaves(example)
     if not leaves or len({x.shape[:1] for x in leaves}) > 1 or not leaves[0].shape:
         raise ValueError(
             "The example must be an array with a leading batch axis, or a pytree of arrays that "
@@ -49,9 +51,9 @@ def batch_like(example: PyTree, size: int | None = None) -> PyTree:
     if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in leaves):
         raise ValueError("Complex inputs are not supported: stack their real and imaginary parts.")
     size = size or max(leaves[0].shape[0], _SMALLEST_BATCH)
-    return structure.unflatten(
-        jax.ShapeDtypeStruct((size, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
-        for x in leaves
+    as_traced = jax.dtypes.canonicalize_dtype
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), as_traced(x.dtype)), example
     )
 
 
@@ -115,7 +117,7 @@ def _model(traced: _Trace) -> Model:
         scopes=traced.scopes,
         setting_bits=traced.setting_bits,
         traced_logits=final.inputs[0] if final else roles.output,
-        final=final and final.name,
+        final=final.name if final else None,
         places=places,
     )
 

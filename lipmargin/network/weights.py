@@ -72,7 +72,8 @@ def replicated(x: jax.Array) -> jax.Array:
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
         return x
-    mesh = sharding.mesh if isinstance(x, jax.core.Tracer) else x.sharding.mesh
+    # A tracer knows only an abstract mesh, and an array outside `jit` needs its real one.
+    mesh = getattr(x, "sharding", sharding).mesh
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 

@@ -39,7 +39,7 @@ def numbers(program: Program) -> Iterator[Value]:
             if value.fill is not None and not (value.fill == 0 and op.name in ("max", "pad")):
                 yield value
         inner = (x for x in _inner_constants(op) if isinstance(x, np.ndarray) and not x.shape)
-        for number in (*map(np.float64, op.numbers), *inner):
+        for number in [*map(np.asarray, op.numbers), *inner]:
             yield Value(-1, (), number.dtype, number.item())
 
 

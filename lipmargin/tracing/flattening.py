@@ -178,7 +178,8 @@ class _Flattener:
         _check_length(length * len(body.eqns), MAX_OPERATIONS, "operations")
         whole = sum(len(x.shape) == a.ndim for x, a in zip(inputs, body.in_avals, strict=True))
         carried = sum(
-            var.aval.ndim == a.ndim for var, a in zip(eqn.outvars, body.out_avals, strict=True)
+            len(self.new_value(var.aval).shape) == a.ndim
+            for var, a in zip(eqn.outvars, body.out_avals, strict=True)
         )
         constants, carry = inputs[: whole - carried], inputs[whole - carried : whole]
         slices = [self.call(jnp.unstack, [value], callers) for value in inputs[whole:]]

@@ -50,7 +50,8 @@ class _Formula(NamedTuple):
         centred = x - x.mean(self.axes, keepdims=True) if self.is_centred else x
         return centred, (centred * centred).sum(self.axes, keepdims=True)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def apply(self, x: jax.Array) -> jax.Array:
+        """z, in the shape of x."""
         centred, squares = self.parts(x)
         return (centred * lax.rsqrt(self.weight * squares + self.eps)).reshape(x.shape)
 
@@ -160,7 +161,9 @@ def _rewritten(search: Search, ops: list[Op], root: Op, x: Value, formula: _Form
     """`normalize`, and then a copy of the operations in which the statistics are constants."""
     copies = {x: search.new_value(x)}
     rule, numbers = formula.rule, (formula.weight, formula.eps)
-    new_ops = [composite("normalize", root, [x], copies[x], formula, rule, numbers, axes=unchanged)]
+    new_ops = [
+        composite("normalize", root, [x], copies[x], formula.apply, rule, numbers, axes=unchanged)
+    ]
     for value, fill in _statistics(ops).items():
         copies[value] = search.new_value(value)._replace(fill=fill)
     for op in ops:

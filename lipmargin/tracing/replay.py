@@ -73,11 +73,13 @@ def _precise_settings(op: Op) -> dict[str, Any]:
     return {}
 
 
-def _scatter(op: Op, *arrays: jax.Array, **overrides: Any) -> list[jax.Array]:
+def _scatter(
+    op: Op, x: jax.Array, indices: jax.Array, updates: jax.Array, **overrides: Any
+) -> list[jax.Array]:
     """A scatter that is made anew, because the traced one holds a jaxpr for its own dtype."""
     scatter = lax.scatter if op.name == "scatter" else lax.scatter_add
     settings = {name: op[name] for name in ("dimension_numbers", "unique_indices", "mode")}
-    return [scatter(*arrays, **settings | overrides)]
+    return [scatter(x, indices, updates, **settings | overrides)]
 
 
 _SPECIAL_BINDERS: dict[str, Binder] = {
