@@ -97,7 +97,8 @@ class TrainedLayer:
         kernel = self.as_kernel(values).astype(jnp.float32).reshape(self.operator.kernel_shape)
         leading = (None,) * (kernel.ndim - 2)
         if self.input_scale:
-            kernel *= self.input_scale.flat(values, self.input.shape)[(*leading, ..., None)]
+            scale = self.input_scale.flat(values, self.input.shape)
+            kernel *= jnp.resize(scale, kernel.shape[-2])[(*leading, ..., None)]  # For each tap.
         for part in self.tail:
             if part.is_scale and not (is_reference and part.constant in model.captured):
                 kernel *= part.flat(values, part.shape)[(*leading, None)]
@@ -153,6 +154,17 @@ def _dense(model: Model, op: Op, side: int) -> TrainedLayer:
     return _with_input_scale(layer, tuple(op["dimension_numbers"][0][1 - side]))
 
 
+def _separate_patches(axis: Axis) -> int:
+    """How many whole windows an axis has if no two of them share an input, and else 0.
+
+    Along such an axis a convolution is a dense layer on each patch, which is cheaper to measure.
+    """
+    reads = axis.reads()
+    windows = reads[np.any(reads >= 0, axis=1)]
+    are_separate = np.all(windows >= 0) and len(np.unique(windows)) == windows.size
+    return len(windows) if are_separate else 0
+
+
 def _convolution(model: Model, op: Op) -> TrainedLayer:
     (padded, weight), (lhs, rhs, out) = op.inputs, op["dimension_numbers"]
     x, picks = padding.before(model, padded, tuple(lhs[2:]))
@@ -168,18 +180,19 @@ def _convolution(model: Model, op: Op) -> TrainedLayer:
         for i, own in enumerate(picks)
     ]
     output, all_axes = padding.after(model, op.outputs[0], tuple(out[2:]), all_axes)
-    repeats, kept = max(padded.shape[lhs[0]] // model.batch_size, 1), []
-    for axis in all_axes:
-        reading = int(np.sum(axis.reads() >= 0))
-        if axis.taps == 1 and axis.rereads() == 1 and reading:  # Its positions are like tokens.
-            repeats *= reading
-        else:
-            kept.append(axis)
-    inputs, units, groups = weight.shape[rhs[1]], weight.shape[rhs[0]], op["feature_group_count"]
-    operator = Linear(inputs, units, tuple(kept), groups, repeats)
+    patches = {i: count for i, axis in enumerate(all_axes) if (count := _separate_patches(axis))}
+    kept = [i for i in range(len(all_axes)) if i not in patches]
+    operator = Linear(
+        inputs=weight.shape[rhs[1]] * math.prod(all_axes[i].taps for i in patches),
+        units=weight.shape[rhs[0]],
+        axes=tuple(all_axes[i] for i in kept),
+        groups=op["feature_group_count"],
+        repeats=max(padded.shape[lhs[0]] // model.batch_size, 1) * math.prod(patches.values()),
+    )
 
     def as_kernel(values: Evaluation) -> jax.Array:
-        return jnp.transpose(values[weight], (*rhs[2:], rhs[1], rhs[0]))
+        taps = (rhs[2 + i] for i in (*kept, *patches))
+        return jnp.transpose(values[weight], (*taps, rhs[1], rhs[0]))
 
     layer = TrainedLayer(model, op, operator, weight, as_kernel, x, output, (out[1],))
     return _with_input_scale(layer, (lhs[1],)) if x == padded else layer

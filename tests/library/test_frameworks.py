@@ -31,12 +31,12 @@ def shaken(params):
 
 
 def assert_is_one_exact_layer(apply_fn, params, shape, name):
-    found = lipmargin.measure(apply_fn, params, np.ones((1, *shape), "f"))
+    measured = lipmargin.measure(apply_fn, params, np.ones((1, *shape), "f"))
     matrix = unrolled(lambda x: apply_fn(params, x), shape)
-    assert list(found.layers) == [name]
-    assert holds(found.layers[name].spectral, spectral(matrix))
-    assert found.layers[name].group == pytest.approx(group(matrix), rel=1e-4)
-    assert np.exp(found.log_lipschitz) == pytest.approx(spectral(matrix), rel=1e-3)
+    assert list(measured.layers) == [name]
+    assert holds(measured.layers[name].spectral, spectral(matrix))
+    assert measured.layers[name].group == pytest.approx(group(matrix), rel=1e-4)
+    assert np.exp(measured.log_lipschitz) == pytest.approx(spectral(matrix), rel=1e-3)
 
 
 def flat(x):
@@ -98,10 +98,10 @@ def test_haiku():
 def test_a_recurrent_network_has_a_layer_for_each_use():
     model, x = nn.Sequential([nn.RNN(nn.SimpleCell(3)), lambda h: h[:, -1]]), normal(0, 2, 3, 4)
     params = jax.jit(model.init)(KEY, x)
-    found = lipmargin.measure(model.apply, params, x)
-    assert len(found.layers) == 5  # The first recurrent product does not see the input.
+    measured = lipmargin.measure(model.apply, params, x)
+    assert len(measured.layers) == 5  # The first recurrent product does not see the input.
     slope = steepest_slope(lambda x: model.apply(params, x), (3, 4))
-    assert slope <= np.exp(found.log_lipschitz) < 10 * slope
+    assert slope <= np.exp(measured.log_lipschitz) < 10 * slope
 
 
 class ResNet(nn.Module):

@@ -34,9 +34,9 @@ def only_layer(layer, kernel, shape, reference=None):
     def model(kernel, x):
         return layer(kernel, x).reshape(len(x), -1)
 
-    found = lipmargin.measure(model, kernel, np.zeros((1, *shape), "f"), reference=reference)
-    (norms,) = found.layers.values()
-    return norms, float(np.exp(found.log_lipschitz))
+    measured = lipmargin.measure(model, kernel, np.zeros((1, *shape), "f"), reference=reference)
+    (norms,) = measured.layers.values()
+    return norms, float(np.exp(measured.log_lipschitz))
 
 
 @pytest.mark.parametrize(
@@ -81,6 +81,8 @@ LAYERS = {
     "long kernel": (conv((2,)), (13, 2, 3), (20, 2)),
     "3-d": (conv((1, 2, 1)), (2, 3, 2, 2, 2), (3, 4, 2, 2)),
     "pointwise": (conv((2, 2), [(1, 1), (0, 0)]), (1, 1, 3, 4), (5, 5, 3)),
+    "patches": (conv((2, 3), "VALID"), (2, 3, 2, 5), (5, 6, 2)),
+    "patches along one axis": (conv((2, 1), feature_group_count=2), (2, 3, 2, 4), (4, 3, 4)),
     "grouped": (conv((1, 1), feature_group_count=2), (2, 2, 3, 4), (3, 3, 6)),
     "depthwise": (conv((2, 1), feature_group_count=3), (3, 3, 1, 6), (3, 3, 3)),
     "transposed": (transposed((2, 3), "SAME"), (3, 4, 2, 2), (3, 3, 2)),
@@ -114,8 +116,8 @@ def batch_norm(params, x):
 def test_batch_norm_alone_has_its_largest_gain():
     params = {"mean": [1, 2], "var": [1, 4], "scale": [1, -6], "shift": [0, 1]}
     params = {name: np.float32(value) for name, value in params.items()}
-    found = lipmargin.measure(batch_norm, params, np.ones((1, 2), "f"))
-    assert np.exp(found.log_lipschitz) == pytest.approx(3, rel=1e-4)
+    measured = lipmargin.measure(batch_norm, params, np.ones((1, 2), "f"))
+    assert np.exp(measured.log_lipschitz) == pytest.approx(3, rel=1e-4)
 
 
 def test_batch_norm_and_its_reference_fold_with_their_own_statistics():
@@ -142,3 +144,19 @@ def test_what_is_closed_over_is_a_layer_but_never_a_reference():
     assert norms.group == pytest.approx(group(kernel))
     norms, _ = only_layer(lambda w, x: x @ w * scale, kernel, (4,), reference=kernel)
     assert norms.group == pytest.approx(group(kernel * scale - kernel))
+
+
+@pytest.mark.parametrize("name", ["patches", "strided", "two axes", "tokens"])
+def test_a_closed_over_scale_for_each_input_channel_is_folded_in(name):
+    plain, kernel_shape, shape = LAYERS[name]
+    scale = np.exp(normal(1, shape[-1]))
+
+    def layer(kernel, x):
+        return plain(kernel, x / scale)
+
+    kernel, reference = normal(0, *kernel_shape), normal(2, *kernel_shape)
+    norms, lipschitz = only_layer(layer, kernel, shape, reference)
+    truth = spectral(unrolled(lambda x: layer(kernel, x), shape))
+    assert holds(norms.spectral, truth) and truth <= lipschitz <= 1.002 * truth
+    moved = unrolled(lambda x: layer(kernel - reference, x), shape)
+    assert norms.group == pytest.approx(group(moved), rel=1e-5)

@@ -12,18 +12,18 @@ EYE = np.eye(4, dtype=np.float32)
 
 def test_a_chain_has_the_papers_complexity():
     kernels, references = mlp_kernels(50, 40, 40, 40, 3), mlp_kernels(50, 40, 40, 40, 3, seed=9)
-    found = lipmargin.measure(mlp, kernels, np.ones((1, 50), "f"), reference=references)
-    assert list(found.layers) == ["0", "1", "2", "3"]
-    for norms, kernel in zip(found.layers.values(), kernels, strict=True):
+    measured = lipmargin.measure(mlp, kernels, np.ones((1, 50), "f"), reference=references)
+    assert list(measured.layers) == ["0", "1", "2", "3"]
+    for norms, kernel in zip(measured.layers.values(), kernels, strict=True):
         assert holds(norms.spectral, spectral(kernel))
-    assert 0 <= found.log_lipschitz - np.log([*map(spectral, kernels)]).sum() <= 4e-3
-    assert 0 <= found.log_complexity - np.log(complexity(kernels, references)) <= 3e-3
+    assert 0 <= measured.log_lipschitz - np.log([*map(spectral, kernels)]).sum() <= 4e-3
+    assert 0 <= measured.log_complexity - np.log(complexity(kernels, references)) <= 3e-3
 
 
 def test_depth_does_not_overflow():
-    found = lipmargin.measure(mlp, [10 * EYE] * 50, X)
-    assert found.log_lipschitz == pytest.approx(115.129, abs=2e-3)
-    assert found.log_complexity == pytest.approx(115.129 + np.log(4 * 50**1.5), abs=2e-3)
+    measured = lipmargin.measure(mlp, [10 * EYE] * 50, X)
+    assert measured.log_lipschitz == pytest.approx(115.129, abs=2e-3)
+    assert measured.log_complexity == pytest.approx(115.129 + np.log(4 * 50**1.5), abs=2e-3)
 
 
 def test_gains_through_a_concatenation():
@@ -31,10 +31,12 @@ def test_gains_through_a_concatenation():
         h = x @ w[0]
         return jnp.concatenate([h @ w[1], h @ w[2]], axis=1)
 
-    found = lipmargin.measure(model, [2 * EYE, 3 * EYE, 4 * EYE], X)
-    assert np.exp(found.log_lipschitz) == pytest.approx(10, rel=1e-4)
+    measured = lipmargin.measure(model, [2 * EYE, 3 * EYE, 4 * EYE], X)
+    assert np.exp(measured.log_lipschitz) == pytest.approx(10, rel=1e-4)
     terms = np.array([1 * 8 * 5, 2 * 12 * 1, 2 * 16 * 1])  # Gain before, (2,1) norm, gain after.
-    assert np.exp(found.log_complexity) == pytest.approx(np.sum(terms ** (2 / 3)) ** 1.5, rel=1e-4)
+    assert np.exp(measured.log_complexity) == pytest.approx(
+        np.sum(terms ** (2 / 3)) ** 1.5, rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -46,13 +48,13 @@ def test_scanned_layers_equal_a_loop(reverse):
         last, earlier = jax.lax.scan(block, x, kernels, reverse=reverse)
         return last + earlier.max(axis=0)
 
-    found = lipmargin.measure(jax.jit(scanned), kernels, X)
+    measured = lipmargin.measure(jax.jit(scanned), kernels, X)
     norms = [spectral(kernel) for kernel in kernels[:: -1 if reverse else 1]]
-    assert list(found.layers) == ["params", "params#2", "params#3"]
-    assert all(map(holds, (layer.spectral for layer in found.layers.values()), norms))
+    assert list(measured.layers) == ["params", "params#2", "params#3"]
+    assert all(map(holds, (layer.spectral for layer in measured.layers.values()), norms))
     gains = np.cumprod(np.add([0, *norms], 1))
     expected = gains[-1] + np.linalg.norm(gains[:-1])
-    assert np.exp(found.log_lipschitz) == pytest.approx(expected, rel=1e-4)
+    assert np.exp(measured.log_lipschitz) == pytest.approx(expected, rel=1e-4)
 
 
 def test_zero_and_nan_weights():
@@ -108,8 +110,8 @@ def test_a_gpus_compiler_options_are_known_and_only_outermost(monkeypatch):
 def test_under_strict_promotion():
     kernels = mlp_kernels(40, 40, 2)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        found = lipmargin.measure(mlp, kernels, np.ones((1, 40), "f"))
-    assert found.log_complexity == pytest.approx(np.log(complexity(kernels)), abs=2e-3)
+        measured = lipmargin.measure(mlp, kernels, np.ones((1, 40), "f"))
+    assert measured.log_complexity == pytest.approx(np.log(complexity(kernels)), abs=2e-3)
 
 
 def test_with_64_bit_types():
@@ -118,8 +120,8 @@ def test_with_64_bit_types():
         report = lipmargin.analyze(mlp, kernels, np.ones((3, 40)), np.zeros(3, int))
         init, update = lipmargin.monitor(mlp, np.ones((1, 40)), n=3, data_norm=1.0)
         _, row = update(init(kernels), kernels, np.eye(2), np.zeros(2, int))
-    for found in (report.log_complexity, float(row["log_complexity_estimate"])):
-        assert found == pytest.approx(np.log(complexity(kernels)), abs=2e-3)
+    for measured in (report.log_complexity, float(row["log_complexity_estimate"])):
+        assert measured == pytest.approx(np.log(complexity(kernels)), abs=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -151,11 +153,11 @@ def test_layers_that_are_measured_together_leave_each_other_alone():
         return jnp.concatenate([x @ kernel for kernel in kernels], axis=1)
 
     x = np.ones((1, 50), "f")
-    found = lipmargin.measure(side_by_side, kernels, x)
+    measured = lipmargin.measure(side_by_side, kernels, x)
     init, update = lipmargin.monitor(side_by_side, x)
     _, row = update(init(kernels), kernels)
-    for name, kernel in zip(found.layers, kernels, strict=True):
-        ends, estimate = found.layers[name].spectral, row[f"spectral_norm/{name}"]
+    for name, kernel in zip(measured.layers, kernels, strict=True):
+        ends, estimate = measured.layers[name].spectral, row[f"spectral_norm/{name}"]
         if np.isnan(kernel).any():
             assert np.isnan([*ends, estimate]).all()
         else:
@@ -172,7 +174,7 @@ def test_biases_of_any_sizes_keep_their_own_norms():
             x = jax.nn.relu(x @ kernel + bias)
         return x
 
-    found = lipmargin.measure(model, list(zip(kernels, biases, strict=True)), X)
+    measured = lipmargin.measure(model, list(zip(kernels, biases, strict=True)), X)
     after = np.cumprod([1, *map(spectral, kernels[:0:-1])])[::-1]
     expected = after * [np.linalg.norm(bias) for bias in biases]
-    np.testing.assert_allclose(np.exp(found.totals.gains.biases), expected, rtol=2e-3)
+    np.testing.assert_allclose(np.exp(measured.totals.gains.biases), expected, rtol=2e-3)
