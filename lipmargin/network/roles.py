@@ -8,7 +8,6 @@
 
 import dataclasses
 import functools
-import os
 
 import jax.numpy as jnp
 
@@ -179,9 +178,13 @@ class Roles:
         """The paths of all the arrays in `params` that a constant comes from, as in `cell/a+b`."""
         own = (x for x in self.arrays_behind(constant) if x in self.learned)
         paths = list(dict.fromkeys(self.array_names[x] for x in own))
-        shared, slash, _ = os.path.commonprefix(paths).rpartition("/")
-        parts = (path.removeprefix(shared + slash) for path in paths)
-        return shared + slash + "+".join(parts) if paths else default
+        if not paths:
+            return default
+        shared = paths[0]
+        while shared and not all(path.startswith(shared + "/") for path in paths):
+            shared = shared.rpartition("/")[0]
+        prefix = shared and shared + "/"
+        return prefix + "+".join(path.removeprefix(prefix) for path in paths)
 
 
 def _varying_axes(varying: dict[Value, set[int]], value: Value) -> set[int]:
