@@ -171,12 +171,18 @@ def test_theta_holds_for_every_sequence_of_tokens():
     assert 0.05 < np.max(np.abs(true - other) / theta_of(ids)) <= 1
 
 
+def beside_a_frozen_layer(p, x):
+    h = jnp.tanh(x @ p["a"]) + p["b"][0]
+    return jnp.concatenate([h, h.cumsum(1), jnp.broadcast_to(1000 * p["b"][0], h.shape)], 1)
+
+
 @pytest.mark.parametrize(
     ("apply_fn", "expected"),
     [
         pytest.param(lambda p, x: jnp.exp(x @ p["a"]) @ p["a"] @ p["b"], {"b"}, id="shared"),
         pytest.param(lambda p, x: (x @ p["a"])[:, p["b"][0].argsort()], {"a"}, id="indices"),
         pytest.param(lambda p, x: jax.nn.leaky_relu(x @ p["a"], p["b"][0]), {"a"}, id="slopes"),
+        pytest.param(beside_a_frozen_layer, {"a"}, id="beside a frozen layer"),
         pytest.param(lambda p, x: (x @ p["a"]).astype(jnp.bfloat16) @ p["b"], set(), id="bfloat16"),
     ],
 )
@@ -216,7 +222,9 @@ def test_the_search_is_about_as_good_as_the_best_step():
     assert bound_for(linear, KERNEL, x, y).value == pytest.approx(best, rel=0.05)
 
 
-@pytest.mark.parametrize("hidden_in", ["params", "closure", "python numbers", "signs of zeros"])
+@pytest.mark.parametrize(
+    "hidden_in", ["params", "closure", "python numbers", "signs of zeros", "reciprocals", "branch"]
+)
 def test_memorised_coin_flips_never_get_a_value_below_chance(hidden_in):
     n = 64
     y = np.random.default_rng(0).integers(2, size=n)
@@ -230,6 +238,12 @@ def test_memorised_coin_flips_never_get_a_value_below_chance(hidden_in):
             one,
         ),
         "signs of zeros": (lambda w, x: x @ jnp.copysign(1.0, w), 0 * signs, None),
+        "reciprocals": (lambda w, x: x @ jnp.tanh(jnp.divide(1, w)), 0 * signs, None),
+        "branch": (
+            lambda w, x: jax.lax.cond(w[0] > 0, *[jax.jit(lambda x: x @ signs)] * 2, x) * w,
+            one,
+            one,
+        ),
     }[hidden_in]
     bound = bound_for(apply_fn, params, x, y, reference=reference)
     assert bound.margin_loss == 0
@@ -326,3 +340,14 @@ def test_theta_has_a_flag_for_the_layers_that_are_not_rounded_too():
     assert plan._copies[0].parts["(theta)"] / math.log(2) == pytest.approx(
         1 + one_flag_of_four + code.number_bits(coefficient)
     )
+
+
+def test_a_model_that_calls_unseen_code_gets_the_value_one():
+    def apply_fn(w, x):
+        like = jax.ShapeDtypeStruct((len(x), 3), x.dtype)
+        return w * jax.pure_callback(lambda x: x @ KERNEL, like, x, vmap_method="sequential")
+
+    x, y = teacher_data(linear, KERNEL, 300, 20)
+    one = np.ones(1, np.float32)
+    bound = bound_for(apply_fn, one, x, y, reference=one)
+    assert (bound.value, bound.samples_needed, bound.shares["(closed over)"]) == (1, math.inf, 1)

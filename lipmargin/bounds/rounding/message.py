@@ -11,8 +11,9 @@ import numpy as np
 from lipmargin.bounds.rounding import arrays, code
 from lipmargin.network.model import Model
 from lipmargin.network.weights import Weights
+from lipmargin.tracing.program import Op, Value
 
-_SEES_SIGNED_ZEROS = ("bitcast_convert_type", "atan2")
+_SEE_SIGNED_ZEROS = ("bitcast_convert_type", "atan2", "pow", "rsqrt", "sort", "top_k")
 
 
 class TrainedArray(NamedTuple):
@@ -47,7 +48,10 @@ class Message:
     def __init__(
         self, model: Model, weights: Weights, reference: Weights | None, fitted_bits: float
     ) -> None:
-        self._signs_count = any(op.name in _SEES_SIGNED_ZEROS for op in model.program.ops)
+        self._model = model
+        self._signed = set(
+            model.arrays_behind(*(x for op in model.program.ops for x in _signed_operands(op)))
+        )
         is_read = set(model.arrays_behind(model.output))
         places = [i for i, value in enumerate(model.params) if value in is_read]
         self.trained: dict[int, TrainedArray] = {}
@@ -55,14 +59,15 @@ class Message:
             values = _on_host(weights.params[i])
             origin = None if reference is None else _on_host(reference.params[i])
             if values.size and (origin is None or not arrays.is_same(values, origin)):
-                bits = self._exact_bits(values, origin)
+                bits = self._exact_bits(model.params[i], values, origin)
                 self.trained[i] = TrainedArray(model.paths[i], values, origin, bits)
 
-        captured = (_on_host(array) for array in weights.captured if array.size)
+        captured = zip(model.program.captured, map(_on_host, weights.captured), strict=True)
+        captured_bits = sum(self._exact_bits(x, array, None) for x, array in captured if x.size)
         numbers = (value.fill for value in model.numbers if value.fill is not None)
         self._other_bits = {
             "(flags)": 0 if reference is None else code.flags_bits(len(self.trained), len(places)),
-            "(closed over)": sum(self._exact_bits(array, None) for array in captured),
+            "(closed over)": captured_bits + model.hidden_bits,
             "(numbers)": code.numbers_bits(numbers) + model.setting_bits,
             "(fitted)": fitted_bits,
         }
@@ -77,7 +82,8 @@ class Message:
         bits: dict[str, float] = collections.defaultdict(float)
         for place, array in self.trained.items():
             if place in rounded:
-                bits[array.name] += rounded[place].bits + self._sign_bits(rounded[place].array)
+                new, value = rounded[place], self._model.params[place]
+                bits[array.name] += new.bits + self._sign_bits(value, new.array)
             else:
                 bits[array.name] += array.exact_bits
         bits |= self._other_bits | {"(theta)": _theta_bits(theta)}
@@ -91,15 +97,24 @@ class Message:
             sizes[array.name] += array.values.size
         return dict(sizes)
 
-    def _exact_bits(self, array: np.ndarray, reference: np.ndarray | None) -> float:
-        return arrays.exact_bits(array, reference) + self._sign_bits(array)
+    def _exact_bits(self, value: Value, array: np.ndarray, reference: np.ndarray | None) -> float:
+        return arrays.exact_bits(array, reference) + self._sign_bits(value, array)
 
-    def _sign_bits(self, array: np.ndarray) -> float:
-        """The codes take -0.0 for 0.0, so a program that might tell them apart needs flags."""
-        if not (self._signs_count and arrays.is_real(array)):
+    def _sign_bits(self, value: Value, array: np.ndarray) -> float:
+        """The codes take -0.0 for 0.0, so an array needs flags if the program can tell."""
+        if value not in self._signed or not arrays.is_real(array):
             return 0
         is_negative = np.signbit(array[array == 0])
         return code.flags_bits(int(is_negative.sum()), is_negative.size)
+
+
+def _signed_operands(op: Op) -> tuple[Value, ...]:
+    """The operands in which the sign of a zero can change more than that of a zero result."""
+    if op.name == "div":
+        return op.inputs[1:]
+    is_reciprocal = op.name == "integer_pow" and op["y"] < 0
+    is_unknown = op.record.axes is None
+    return op.inputs if op.name in _SEE_SIGNED_ZEROS or is_reciprocal or is_unknown else ()
 
 
 def _on_host(array: jax.Array) -> np.ndarray:

@@ -66,6 +66,8 @@ class RoundingBound:
     def shares(self) -> dict[str, float]:
         """Each part's share of `nats`. They add up to 1."""
         total = self.nats
+        if total == math.inf:  # The model calls code whose numbers cannot be seen.
+            return {name: 1.0 if nats == total else 0.0 for name, nats in self.parts.items()}
         return {name: nats / total for name, nats in self.parts.items()}
 
     @property

@@ -72,9 +72,8 @@ def _constants(network: Network, step: Step) -> list[Value]:
     """All that a step reads and that does not move."""
     if isinstance(step.layer, TrainedLayer):
         return [step.layer.weight, *(part.constant for part in step.layer.tail)]
-    if isinstance(step.layer, FrozenLayer):
-        return list(step.layer.constants)
-    return [value for value in step.op.inputs if value not in network.model.moving]
+    own = [value for value in step.op.inputs if value not in network.model.moving]
+    return [*step.layer.constants, *own] if isinstance(step.layer, FrozenLayer) else own
 
 
 class Terms(NamedTuple):
