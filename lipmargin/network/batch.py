@@ -97,8 +97,10 @@ def _own_example_lookup(roles: Roles, op: Op, places: Mapping[Value, Place]) -> 
     line = np.moveaxis(host.run(ops, {})[numbers], axis, -1)
     if line.shape[-1] != roles.batch_size or np.any(line != np.arange(roles.batch_size)):
         return None
-    for column in filter(roles.data.__contains__, columns):
-        if places.get(column) != Place(axis):
+    for column in (x for x in columns if x != numbers):
+        if column in roles.data and places.get(column) != Place(axis):
+            return None
+        if column not in roles.data and axis in roles.varying_axes(column):
             return None
     target = axes.of_gather(op, 1, axis)
     return None if target is None else Place(target)
@@ -143,7 +145,8 @@ def follow(roles: Roles, known: Mapping[Value, Place]) -> dict[Value, Place]:
         except _MixedError:
             raise ValueError(
                 f"The model mixes the examples of a batch, or treats them unequally: {op.where}. "
-                "Run it in inference mode, with running batch statistics and no dropout."
+                "Run it in inference mode, with running batch statistics and no dropout, and map "
+                "over its examples with `vmap`, not with a loop."
             ) from None
         for output in op.outputs:
             if place is not None:

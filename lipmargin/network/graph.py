@@ -208,7 +208,8 @@ class Network:
     def space(self) -> str:
         """In words, where the Lipschitz constant and the radii measure distances."""
         if not self.model.embeddings:
-            return "the inputs"
+            has_held = any(map(self.model.is_held, self.model.inputs))
+            return "the real-valued inputs, with the others held" if has_held else "the inputs"
         if self.model.continuous_inputs:
             return "the real-valued inputs and the embedded tokens"
         return "the embedded tokens"
@@ -302,9 +303,9 @@ def _network(model: Model) -> Network:
     bounded = near_tables if is_confined else bounded
     for output, step in read.items():
         if step.product and not bounded.issuperset(step.inputs):
-            reason = (
-                "has no rule for a product whose factors depend on the input and are not bounded"
-            )
+            reason = "has no rule for a product with an unbounded factor"
+            if not all(value.is_real for value in model.continuous_inputs):
+                reason += " (if that is a mask of integers, pass it as booleans)"
             read[output] = steps.blocked(model, step.op, reason)
     return Network(model, read, _bounded(read, bounded.intersection(model.sources)), is_confined)
 

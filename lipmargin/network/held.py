@@ -22,6 +22,8 @@ def largest_entry(roles: Roles, value: Value) -> float:
         return 1.0
     if (op := roles.program.producer.get(value)) is None:
         return math.inf
+    if not (value.is_real or op.record.only_moves):  # Integers may be indices, or wrap around.
+        return math.inf
     rule = op.record.rule
     if op.name == "mul":
         sizes = [largest_entry(roles, operand) for operand in op.inputs]

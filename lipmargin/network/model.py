@@ -54,12 +54,12 @@ class Model(Roles):
     @functools.cached_property
     def numbers(self) -> tuple[Value, ...]:
         """The numbers in the model's code. Any of them might have been fitted."""
-        return tuple(contents.numbers(self.program))
+        return tuple(contents.numbers(self.program, self.traced))
 
     @functools.cached_property
     def hidden_bits(self) -> float:
         """The bits of the arrays inside its loops and branches. Infinite if it calls other code."""
-        return contents.hidden_bits(self.program)
+        return contents.hidden_bits(self.traced)
 
     @property
     def number_bits(self) -> int:

@@ -22,6 +22,8 @@ ApplyFn = Callable[[PyTree, PyTree], jax.Array]
 
 _SMALLEST_BATCH = 2
 """With fewer examples, mixing them would not show."""
+_SHAPES = {"shape", "new_sizes", "limit_indices", "slice_sizes", "reps"}
+"""The settings that spell out the length of the batch axis."""
 
 
 class _Trace(NamedTuple):
@@ -122,20 +124,26 @@ def _model(traced: _Trace) -> Model:
     )
 
 
-def _differ_only_in_batch_size(large: Program, small: Program, batch_size: int) -> bool:
-    def alike(one: Value, other: Value) -> bool:
-        is_batched = one.size * _SMALLEST_BATCH == other.size * batch_size
-        return (one.fill,) == (other.fill,) and (one.size == other.size or is_batched)
-
-    def values(program: Program) -> list[Value]:
-        return [value for op in program.ops for value in (*op.inputs, *op.outputs)]
-
-    return (
-        [op.name for op in large.ops] == [op.name for op in small.ops]
-        and [x.shape for x in large.captured] == [x.shape for x in small.captured]
-        and len(values(large)) == len(values(small))
-        and all(map(alike, values(large), values(small)))
+def _does_the_same(large: Op, small: Op, batch_size: int) -> bool:
+    """Whether two operations differ only in the length of a batch axis, which they keep."""
+    if (large.name, len(large.inputs)) != (small.name, len(small.inputs)):
+        return False
+    pairs = list(
+        zip((*large.inputs, *large.outputs), (*small.inputs, *small.outputs), strict=False)
     )
+    grows = [one.size != other.size for one, other in pairs]
+    is_in_step = all(
+        (one.fill,) == (other.fill,)
+        and other.size * batch_size in (one.size * batch_size, one.size * _SMALLEST_BATCH)
+        for one, other in pairs
+    )
+    # A sum of ones along the batch, for one, would be a number that depends on its size.
+    keeps_the_batch = all(grows[len(large.inputs) :]) or not any(grows)
+    settings = large.settings.keys() - (_SHAPES if any(grows) else set())
+    is_set_alike = large.signature == small.signature or all(
+        large[name] == small[name] for name in settings
+    )
+    return is_in_step and keeps_the_batch and is_set_alike
 
 
 @functools.lru_cache(64)
@@ -169,5 +177,12 @@ def _on_smallest_batch(apply_fn: ApplyFn, params: PyTree, example: PyTree, large
         small, _ = _trace(apply_fn, params, batch_like(example, _SMALLEST_BATCH))
     except Exception:  # A model that is written for one batch size may fail in any way.
         return large
-    is_alike = _differ_only_in_batch_size(large.program, small.program, roles.batch_size)
+    one, other = large.program, small.program
+    is_alike = (
+        [x.shape for x in one.captured] == [x.shape for x in other.captured]
+        and len(one.ops) == len(other.ops)
+        and all(
+            map(functools.partial(_does_the_same, batch_size=roles.batch_size), one.ops, other.ops)
+        )
+    )
     return small if is_alike else large

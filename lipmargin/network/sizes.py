@@ -32,6 +32,7 @@ class _Row(NamedTuple):
     log_gains: np.ndarray
     log_entry_gains: np.ndarray
     exponent: np.ndarray
+    ends_its_step: np.ndarray
     is_bounded: np.ndarray
     has_bounded_inputs: np.ndarray
     log_root_size: np.ndarray
@@ -59,7 +60,8 @@ def _visit(sizes: jax.Array, row: _Row) -> tuple[jax.Array, jax.Array]:
 
     own = rounded_up(jnp.where(row.is_product, multiplied, joined))
     norm, entry = jnp.where(row.has_bounded_inputs, jnp.minimum(own, row.limits), row.limits)
-    both = jnp.stack([jnp.minimum(norm, entry + row.log_root_size), jnp.minimum(entry, norm)])
+    lowered = jnp.stack([jnp.minimum(norm, entry + row.log_root_size), jnp.minimum(entry, norm)])
+    both = jnp.where(row.ends_its_step, lowered, jnp.stack([norm, entry]))
     # No bounded value reads an unbounded one, so any finite number can stand in for its size.
     both = jnp.where(row.is_bounded, both, 0)
     return sizes.at[row.node].set(both), jnp.where(row.is_product, rounded_up(gains), 0)
@@ -117,6 +119,7 @@ def product_gains(
         log_gains=nodes.log_gains,
         log_entry_gains=nodes.log_entry_gains,
         exponent=nodes.exponents,
+        ends_its_step=nodes.of(outputs) == np.arange(1, len(nodes) + 1),
         is_bounded=np.array([output in network.bounded for output in outputs]),
         has_bounded_inputs=np.array([network.is_sized_by_inputs(step) for step in steps]),
         log_root_size=log([output.size / network.model.batch_size for output in outputs]) / 2,

@@ -22,34 +22,40 @@ def _jaxprs(settings: object) -> Iterator[core.ClosedJaxpr | core.Jaxpr]:
 
 
 def _inner_constants(op: Op) -> Iterator[np.ndarray | jax.Array]:
-    for closed in _jaxprs(dict(op.settings) if op.primitive else ()):
+    for closed in _jaxprs(dict(op.settings)):
         jaxpr = getattr(closed, "jaxpr", closed)
         read = (*(var for eqn in jaxpr.eqns for var in eqn.invars), *jaxpr.outvars)
         yield from (np.asarray(var.val) for var in read if isinstance(var, core.Literal))
         yield from getattr(closed, "consts", ())
 
 
-def numbers(program: Program) -> Iterator[Value]:
+def numbers(rewritten: Program, traced: Program) -> Iterator[Value]:
     """The single numbers in a program, as fills, with those inside composites and loops.
 
     The zeros of ReLUs and of padding are part of the architecture, and are left out.
+
+    Args:
+        rewritten: The program with its composites, which take in the numbers that define them.
+        traced: The program before that, in which the loops of declared functions still show.
     """
-    for op in program.ops:
+    for op in rewritten.ops:
         for value in op.inputs:
             if value.fill is not None and not (value.fill == 0 and op.name in ("max", "pad")):
                 yield value
-        inner = (x for x in _inner_constants(op) if isinstance(x, np.ndarray) and not x.shape)
-        for number in [*map(np.asarray, op.numbers), *inner]:
-            yield Value(-1, (), number.dtype, number.item())
+        yield from (Value(-1, (), np.dtype(float), number) for number in op.numbers)
+    for op in traced.ops:
+        for constant in _inner_constants(op):
+            if isinstance(constant, np.ndarray) and not constant.shape:
+                yield Value(-1, (), constant.dtype, constant.item())
 
 
-def hidden_bits(program: Program) -> float:
+def hidden_bits(traced: Program) -> float:
     """The bits of the arrays that only the body of a loop or a branch closes over.
 
     Code outside JAX, such as a callback, can hold any amount. Then the result is infinite.
     """
     bits = 0
-    for op in program.ops:
+    for op in traced.ops:
         inner = (eqn.primitive.name for body in _jaxprs(dict(op.settings)) for eqn in body.eqns)
         if any(name in _FOREIGN_CODE for name in (op.name, *inner)):
             return math.inf

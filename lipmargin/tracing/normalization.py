@@ -3,7 +3,7 @@
 Frameworks compute the variance in different ways, and multiply the learned scale in at different
 places. So no spelling is matched. Instead, the operations around each `sqrt(... + eps)` are run on
 random float64 numbers, and compared with the formula. They may only add, multiply and move entries
-apart from that root, and two such expressions that agree at random points agree everywhere.
+apart from that root, and two such polynomials that agree at random points agree everywhere.
 
 A match is rewritten as a `normalize` operation, followed by the same operations with the mean set
 to 0 and the root to 1. What is left of them applies the scale and the bias.
@@ -30,6 +30,7 @@ _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "reduce_sum")
 _MOST_OPERATIONS = 48
 _MOST_ENDS = 4
 _TOLERANCE = 1e-5
+_FAR = 2.0**100
 
 
 class _Formula(NamedTuple):
@@ -60,7 +61,7 @@ class _Formula(NamedTuple):
         """Each group's output has a norm of at most `1 / sqrt(weight)`."""
         groups = math.prod(size for axis, size in enumerate(self.shape) if axis not in self.axes)
         size = (1 + _TOLERANCE) / math.sqrt(self.weight)
-        gain = 1 / math.sqrt(self.eps)
+        gain = (1 + _TOLERANCE) / math.sqrt(self.eps)
         return Rule(
             gain,
             entry_gain=gain * math.sqrt(math.prod(self.shape) / groups),
@@ -131,6 +132,18 @@ def _statistics(ops: tuple[Op, ...] | list[Op]) -> dict[Value, float]:
     return zeros | {op.outputs[0]: 1.0 for op in ops if is_root(op, 0.5, -0.5)}
 
 
+def _is_polynomial(program: Program) -> bool:
+    """Whether it divides by nothing but constants and the root, so that it has no poles."""
+    varying = program.downstream(program.inputs)
+    for op in program.ops:
+        if op.name == "div" and (divisor := op.inputs[1]) in varying:
+            while (before := program.producer.get(divisor)) and _lays_out(before):
+                divisor = before.inputs[0]
+            if not (before and is_root(before, 0.5, -0.5)):
+                return False
+    return True
+
+
 @functools.lru_cache(256)
 @np.errstate(all="ignore")
 def _verified(program: Program, formula: _Formula) -> _Formula | None:
@@ -139,22 +152,32 @@ def _verified(program: Program, formula: _Formula) -> _Formula | None:
     The program's outputs are the variance and the end.
     """
     (x,), (variance, end) = program.inputs, program.outputs
-    if not program.downstream(program.captured).isdisjoint([variance]):
+    statistics = _statistics(program.ops)
+    if variance in program.downstream(program.captured) or not _is_polynomial(program):
         return None
     rng = np.random.default_rng(0)
     constants = {value: rng.uniform(1, 2, value.shape) for value in program.captured}
-    fixed = {v: np.broadcast_to(fill, v.shape) for v, fill in _statistics(program.ops).items()}
-    for trial, scale in enumerate((math.sqrt(formula.eps), 1e6)):
-        sample = scale * rng.uniform(-1, 2, x.shape)
-        arrays = host.run(program.ops, constants | {x: sample})
-        centred, squares = formula.parts(sample)
-        if trial == 0:
-            formula = formula._replace(weight=float(arrays[variance].mean() / squares.mean()))
-        normalized = centred / np.sqrt(formula.weight * squares + formula.eps)
-        expected = host.run(program.ops, constants | fixed | {x: normalized.reshape(x.shape)})[end]
-        if not np.abs(arrays[end] - expected).max() <= _TOLERANCE * np.abs(expected).max():
+    fixed = {value: np.broadcast_to(fill, value.shape) for value, fill in statistics.items()}
+    sample = rng.uniform(-1, 2, x.shape)
+
+    # A power of two scales a sum of squares exactly, and lets any term of another degree stand out.
+    plain, tiny, huge = (
+        host.run(program.ops, constants | {x: scale * sample})[variance] / scale**2
+        for scale in (1, 1 / _FAR, _FAR)
+    )
+    formula = formula._replace(weight=float(plain.mean() / formula.parts(sample)[1].mean()))
+    is_quadratic = np.array_equal(plain, tiny) and np.array_equal(plain, huge)
+    if not (is_quadratic and 0 < formula.weight < math.inf):
+        return None
+
+    for scale in (math.sqrt(formula.eps / plain.mean()), _FAR):  # Where eps matters, and beyond.
+        centred, squares = formula.parts(scale * sample)
+        normalized = (centred / np.sqrt(formula.weight * squares + formula.eps)).reshape(x.shape)
+        expected = host.run(program.ops, constants | fixed | {x: normalized})[end]
+        computed = host.run(program.ops, constants | {x: scale * sample})[end]
+        if not np.abs(computed - expected).max() <= _TOLERANCE * np.abs(expected).max():
             return None
-    return formula if 0 < formula.weight < math.inf else None
+    return formula
 
 
 def _rewritten(search: Search, ops: list[Op], root: Op, x: Value, formula: _Formula) -> list[Op]:

@@ -194,6 +194,8 @@ def _gather(op: Op) -> Record:
 
 def _scatter(op: Op) -> Record:
     """Each update is written at most once. JAX transposes it only if no two share a place."""
+    if op["update_jaxpr"] is not None:  # `x.at[...].apply(f)` hides any function here.
+        return Record()
     linearity = Linearity.JOINT if op["unique_indices"] else Linearity.NONE
     return Record(axes.of_scatter, Rule(squares=True), linearity, settings=range(1, 2))
 

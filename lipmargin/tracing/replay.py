@@ -95,7 +95,7 @@ def bind_precisely(op: Op, *arrays: jax.Array) -> Sequence[jax.Array]:
     # An operation that is unknown, such as a loop, may depend on its operands' exact types.
     is_opaque = op.function is None and op.record.axes is None
     dtypes = [value.dtype if is_opaque else widened(value.dtype) for value in op.inputs]
-    binder = _SPECIAL_BINDERS.get(op.name, bind)
+    binder = bind if is_opaque else _SPECIAL_BINDERS.get(op.name, bind)
     outputs = binder(op, *map(_typed, arrays, dtypes), **_precise_settings(op))
     return [_typed(array, widened(x.dtype)) for array, x in zip(outputs, op.outputs, strict=True)]
 

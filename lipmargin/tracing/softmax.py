@@ -101,8 +101,8 @@ def _as_log_softmax(search: Search, op: Op | None) -> _Softmax | None:
         softmax = _summed(search, total.inputs[0], shape, logs=1)
         shift = softmax and search.producer(softmax.logits, "sub")
         if softmax and shift and search.are_equal(shift.inputs[1], total.inputs[1]):
-            softmax = _unshifted(search, softmax)
-            return softmax if softmax.logits == logits else None
+            unshifted = _unshifted(search, softmax)
+            return unshifted if unshifted != softmax and unshifted.logits == logits else None
     return None
 
 

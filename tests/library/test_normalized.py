@@ -134,6 +134,30 @@ def test_lengths_are_held_fixed(pooled, constant):
     assert gain == pytest.approx(constant, rel=1e-4)
 
 
+def test_held_indices_have_no_size_and_may_not_depend_on_the_place_in_the_batch():
+    def by_rank(w, x):
+        return x[0] @ w * jax.lax.top_k(x[1].astype("f"), 1)[1][..., None].astype("f")
+
+    def by_place(w, x):
+        rows = jnp.arange(len(x))[:, None]
+        return (x[:, 0] @ w)[rows, jnp.arange(3)[None] // (rows + 1)]
+
+    assert "size is not known" in read_network(by_rank, EYE, (X, TOKENS > 3))[0].obstacle
+    with pytest.raises(ValueError, match="treats them unequally"):
+        read_network(by_place, EYE, X)
+
+
+def test_a_declared_function_of_three_bounded_values_is_bounded():
+    total = lipmargin.declare_lipschitz(lambda a, b, c: (a + b + c) / 3**0.5, 1.0)
+
+    def model(w, x):
+        h = x @ w
+        return total(jnp.tanh(h), jnp.sin(h), 0.8 * jnp.tanh(h)) * jnp.sin(h)
+
+    gains = lipmargin.measure(model, EYE[:, :1], X[:, 0]).totals.gains
+    assert np.exp(gains.products[0, 1]) >= 2.8 / 3**0.5
+
+
 class Transformer(nn.Module):
     @nn.compact
     def __call__(self, batch):

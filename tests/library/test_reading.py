@@ -126,12 +126,16 @@ def test_batch_sizes_share_a_compilation_unless_the_model_depends_on_them():
     def looped(w, x):
         return jax.lax.while_loop(lambda h: h.min() < 0, jnp.abs, x @ w)
 
-    for model in (lambda w, x: x @ w, looped):
-        lipmargin.measure(model, EYE, np.ones((3, 4), "f"))
+    for model, earlier in ((lambda w, x: x.reshape(-1, 4)[:, :3] @ w[:3], 3), (looped, 17)):
+        lipmargin.measure(model, EYE, np.ones((earlier, 4), "f"))
         with Compilations() as compiled:
             lipmargin.measure(model, EYE, np.ones((17, 4), "f"))
         assert compiled.count == 0
-    for model in (lambda w, x: x @ w * len(x), lambda w, x: 8 * x.reshape(8, 4) @ w):
+    for model in (
+        lambda w, x: x @ w * len(x),
+        lambda w, x: x @ w * jnp.ones(len(x)).sum(),
+        lambda w, x: 8 * x.reshape(8, 4) @ w,
+    ):
         measured = lipmargin.measure(model, EYE, np.ones((8, 4), "f"))
         assert np.exp(measured.log_lipschitz) == pytest.approx(8, rel=1e-4)
 
@@ -187,7 +191,8 @@ def test_what_hides_in_branches_callbacks_and_composites_is_paid_for():
         return jnp.sqrt(0.7 * jnp.sum((x @ w) ** 2, axis=1) + 0.2)
 
     assert sum(loose_bits(branching, EYE).values()) >= 17 * 32
-    assert sum(loose_bits(calling, EYE).values()) == np.inf
+    for model in (calling, lipmargin.declare_lipschitz(calling, 1.0)):
+        assert sum(loose_bits(model, EYE).values()) == np.inf
     assert sum(loose_bits(pooling, EYE).values()) >= 2 * 32
     rounded, _ = read_network(lambda w, x: jax.lax.reduce_precision(x @ w, 5, 2), EYE, X)
     assert rounded.model.is_half_precision

@@ -173,6 +173,12 @@ def test_a_final_sigmoid_is_seen_through_only_for_one_logit():
     assert gain(nn.sigmoid) == pytest.approx(0.25, rel=1e-4)
 
 
+def falsely_shifted(x):
+    shift = 100 * x
+    z = 101 * x - shift
+    return z - (jnp.log(jnp.exp(z).sum(axis=1, keepdims=True)) + shift)
+
+
 def test_a_learned_slope_is_a_layer():
     params = {"kernel": EYE, "slope": np.float32([0.1, -3, 0, 1])}
     measured = lipmargin.measure(
@@ -194,6 +200,10 @@ def test_a_learned_slope_is_a_layer():
         (lambda x: x * lax.rsqrt(jnp.mean(x * x, axis=1, keepdims=True)), "mul"),
         (lambda x: x[:, ::-1] * lax.rsqrt(jnp.mean((x * x)[:, :2], 1, keepdims=True) + 1), "mul"),
         (lambda x: (y := x.reshape(-1, 2, 2)) / jnp.sqrt((y * y).sum(2)[:, None] + 1), "div"),
+        (lambda x: x * lax.rsqrt((1e6 * (x * x).sum(1, keepdims=True) - 0.99) + 1), "mul"),
+        (lambda x: x * lax.rsqrt((x * x).sum(1)[:, None] + (1e-9 / (x - 5))[:, :1] + 1), "mul"),
+        (lambda x: x.at[:, 0].apply(lambda v: 100 * v), "scatter"),
+        (falsely_shifted, "exp"),
         (lambda x: jnp.tanh(jnp.fft.fft(x)).real, "tanh"),
         (lambda x: 1 / x, "div"),
         (nn.glu, "mul"),
