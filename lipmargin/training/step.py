@@ -168,7 +168,7 @@ class TrainingStep:
         total += 0.5 * scalars.l2 * weights.squared_kernels(params)
 
         monitor, row = state.monitor, OrderedDict(loss=losses.mean(where=mask))
-        if self.monitored:
+        if monitor is not None:
             # Without a penalty the monitor reads weights that are not being differentiated.
             watched = variables if recipe.with_penalty else state.variables
             monitor, estimates = self._monitor(scalars).update(
