@@ -46,7 +46,7 @@ def _ordinary(**fields: object) -> ConfigDict:
 
 CONFIGS: dict[str, Callable[[], ConfigDict]] = {
     "mnist": _certified,
-    "cifar10": lambda: _certified(dataset="cifar10"),
+    "cifar10": lambda: _certified(dataset="cifar10", epochs=15),
     "unchanged": lambda: _ordinary(
         model=SmallCNN(),
         preprocess="scale",
@@ -55,10 +55,10 @@ CONFIGS: dict[str, Callable[[], ConfigDict]] = {
         schedule="cosine",
         l2=5e-4,
         batch_size=100,
-        epochs=20,
+        epochs=40,
     ),
     "head": lambda: _certified(
-        model=nn.Dense(10), preprocess="none", grid_step=0.0625, code_penalty=5.0
+        model=nn.Dense(10), preprocess="none", grid_step=0.0625, code_penalty=5.0, epochs=30
     ),
     "mlp": lambda: _ordinary(model="mlp", width=512, depth=2, batch_size=128, epochs=5),
     "alexnet": lambda: _ordinary(

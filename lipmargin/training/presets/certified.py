@@ -21,6 +21,6 @@ def get_config() -> ConfigDict:
     config.schedule = "cosine"
     config.warmup_epochs = 0.5
     config.batch_size = 250
-    config.epochs = 15
+    config.epochs = 40
     config.eval_every = 1000  # The weights settle on the grid only at the end.
     return config
