@@ -200,7 +200,8 @@ class Report:
         quantiles = rows.margin_entries(self.margins.astype(float))
         row: dict[str, Any] = {"train_error": self.train_error, "test_error": self.test_error}
         row |= quantiles | {"log_lipschitz_lower": self.log_lipschitz_lower}
-        if self.local_margins is not None:
+        # Local margins are NaN for a model that JAX cannot differentiate.
+        if self.local_margins is not None and not np.isnan(self.local_margins).any():
             row["local_margin/median"] = np.median(self.local_margins)
         if self.obstacle is None:
             row |= {"log_lipschitz": self.log_lipschitz, "log_complexity": self.log_complexity}

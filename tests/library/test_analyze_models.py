@@ -60,6 +60,46 @@ def test_a_half_precision_model_gets_the_real_functions_radii_and_its_departure(
     assert "half precision" in str(report)
 
 
+def test_a_model_that_reduces_its_precision_is_also_reported_as_it_runs():
+    def coarse(kernel, x):  # Two bits of mantissa leave nothing between 96 and 112.
+        return jax.lax.reduce_precision(x @ kernel + 96, exponent_bits=5, mantissa_bits=2)
+
+    kernel = normal(0, 6, 3) / 10
+    labels = np.argmax(X @ kernel, axis=1)
+    assert np.all(coarse(kernel, X) == 96)
+    report = lipmargin.analyze(coarse, kernel, X, labels)
+    np.testing.assert_allclose(report.margins, margins_of(X @ kernel, labels), atol=1e-4)
+    assert report.train_error == 0 and report.as_run.train_error == report.as_run.changed_share == 1
+    assert report.as_run.largest_margin_change == report.margins.max()
+    assert report.rounding_bound.value == 1
+    assert "its training error is 100.00%" in " ".join(str(report).split())
+
+
+def test_a_model_with_a_callback_gets_a_report_without_a_bound_from_its_training_set(tmp_path):
+    def calling_out(kernel, x):
+        logits = jax.ShapeDtypeStruct((len(x), 3), x.dtype)
+        return jax.pure_callback(lambda h: np.maximum(h, 0) @ KERNELS[1], logits, x @ kernel)
+
+    # With no errors on so many examples, paying for the visible kernel alone would give a bound.
+    x = normal(1, 2000, 6)
+    logits = np.asarray(mlp(KERNELS, x))
+    labels = logits.argmax(axis=1)
+    is_clear = margins_of(logits, labels) > 1e-3
+    data = x[is_clear], labels[is_clear]
+    report = lipmargin.analyze(calling_out, KERNELS[0], *data, test=data)
+    report.save(tmp_path / "report")
+    loaded = lipmargin.Report.load(tmp_path / "report")
+    assert loaded.details() == report.details() and loaded.row() == report.row()
+    for each in report, loaded:
+        np.testing.assert_allclose(each.margins, margins_of(logits, labels)[is_clear], atol=1e-5)
+        assert each.train_error == 0 and sum(each.loose_bits.values()) == np.inf
+        assert each.bound is None and each.paper_bound is None and not each.earlier_bounds
+        assert each.rounding_bound.value == 1 and each.rounding_bound.samples_needed == np.inf
+        assert not each.certified_radii.any()
+        assert "by test_bound" in str(each) and "by rounding_bound" not in str(each)
+        assert "nan" not in each.details().split()
+
+
 def test_the_forward_pass_is_lowered_at_the_highest_precision():
     network, weights = read_network(mlp, KERNELS, X)
     text = passes.of_batch.lower(network, weights, ClassPairs(()), [X], LABELS).as_text()
