@@ -89,6 +89,8 @@ def analyze(
     """
     scales = np.abs(to_numpy(input_scale).astype(float))
     _check_settings(scales, fitted_bits, batch_size)
+    # Each distance is converted so that it stays on its own side of the truth.
+    least_scale, mean_scale, greatest_scale = scales.min(), scales.mean(), scales.max()
     train_examples = _training_examples(inputs, labels, mask)
     test_examples = None if test is None else Examples(test)
     network, weights = certificates.read(apply_fn, params, train_examples, batch_size)
@@ -120,7 +122,8 @@ def analyze(
             if test_network != network:
                 own = certificates.certify(test_network, test_weights, None, settings)
                 own = dataclasses.replace(own, refutation=certificate.refutation)
-            tested, test_radii = _tested(own, test_examples, batch_size)
+            tested = _tested(own, test_examples, batch_size)
+            test_radii = own.radii(tested, least_scale)
 
         statistics = summaries.statistics(
             certificate, stream.logits, trained, tested, rounded, sum(loose_bits.values()), delta
@@ -129,8 +132,6 @@ def analyze(
 
     bounds, missing = catalog.compute_all(statistics)
     attack_distances = nearby.attack_distances
-    # Each distance is converted so that it stays on its own side of the truth.
-    least_scale, mean_scale, greatest_scale = scales.min(), scales.mean(), scales.max()
     return Report(
         layers=jax.tree.map(float, jax.device_get(certificate.measurement.layers)),
         log_lipschitz=certificate.log_lipschitz,
@@ -147,8 +148,8 @@ def analyze(
         as_run=_as_run(trained, tested),
         space=network.space,
         input_scale=float(least_scale),
-        pair_radii=least_scale * certificate.radii(trained),
-        test_pair_radii=None if test_radii is None else least_scale * test_radii,
+        pair_radii=certificate.radii(trained, least_scale),
+        test_pair_radii=test_radii,
         sample_indices=stream.sample_indices,
         local_margins=mean_scale * nearby.local_margins,
         attack_distances=None if attack_distances is None else greatest_scale * attack_distances,
@@ -201,19 +202,17 @@ def _with_rounding(
     )
     predictions, results = passes.predict(network, weights, certificate.pairs, stream, plan.jobs)
     # With the larger of the two errors, the bound holds for the model as it runs too.
-    margins, as_run = predictions.labelled_margins(), predictions.labelled_margins_as_run()
+    margins, as_run = predictions.margins, predictions.as_run()
     error = max(margins.example_error_rate, as_run.example_error_rate)
     return predictions, plan.bound(results, error, margins.n)
 
 
-def _tested(
-    certificate: Certificate, examples: Examples, batch_size: int | None
-) -> tuple[Predictions, np.ndarray]:
-    """The predictions on a test set, and their radii."""
+def _tested(certificate: Certificate, examples: Examples, batch_size: int | None) -> Predictions:
+    """The predictions on a test set."""
     network = certificate.network
     stream = passes.stream_for(network, examples, batch_size)
     predictions, _ = passes.predict(network, certificate.weights, certificate.pairs, stream)
-    return predictions, certificate.radii(predictions)
+    return predictions
 
 
 @np.errstate(invalid="ignore")
@@ -222,8 +221,8 @@ def _as_run(trained: Predictions, tested: Predictions | None) -> AsRun | None:
     sets = [trained] if tested is None else [trained, tested]
     if all(predictions.margins_as_run is None for predictions in sets):
         return None
-    exact = np.concatenate([predictions.labelled_margins().values for predictions in sets])
-    as_run = [predictions.labelled_margins_as_run() for predictions in sets]
+    exact = np.concatenate([predictions.margins.values for predictions in sets])
+    as_run = [predictions.as_run() for predictions in sets]
     rounded = np.concatenate([margins.values for margins in as_run])
     return AsRun(
         train_error=as_run[0].error_rate,

@@ -75,13 +75,15 @@ class Certificate:
         """What the measurement's intervals leave of a bound's `delta`."""
         return delta - self.network.measured * self.layer_delta
 
-    def radii(self, predictions: Predictions) -> np.ndarray:
-        """The certified radius of each labelled prediction, in the model's inputs."""
-        radii = predictions.radii(self.log_lipschitz)
+    def radii(self, predictions: Predictions, scale: float) -> np.ndarray:
+        """The certified radius of each labelled prediction, if a unit of input is `scale` long."""
         if self.obstacle:
-            return np.zeros_like(radii)
+            return np.zeros(len(predictions.pair_margins))
+        radii = predictions.radii(self.log_lipschitz)
         with np.errstate(over="ignore"):
-            return np.minimum(radii, np.exp(float(self.measurement.totals.log_max_radius)))
+            np.minimum(radii, np.exp(float(self.measurement.totals.log_max_radius)), out=radii)
+        radii *= scale
+        return radii
 
 
 def read(

@@ -25,8 +25,8 @@ _WIDTH_DISCOUNT = 16
 """A batch is sized for its inputs, unless a hidden value is over this many times as large."""
 
 
-class Predictions(NamedTuple):
-    """What one pass keeps. The first five are shaped like the labels, `(n, *tokens)`.
+class BatchResults(NamedTuple):
+    """What is computed for one batch. The first five are shaped like its labels, `(n, *tokens)`.
 
     Attributes:
         is_labelled: False for padding.
@@ -46,41 +46,77 @@ class Predictions(NamedTuple):
     lengths: Array
     peaks: Array
 
-    def labelled_margins(self) -> Margins:
-        """The margins without the padding."""
-        has_tokens = self.margins.ndim > 1
-        counts = self.is_labelled.reshape(len(self.margins), -1).sum(axis=1)
-        return Margins(
-            np.asarray(self.margins[self.is_labelled]), np.asarray(counts) if has_tokens else None
+
+class Predictions(NamedTuple):
+    """What a pass keeps of its `BatchResults`.
+
+    Attributes:
+        margins: One for each labelled prediction, with their count for each example.
+        pair_margins: One for each labelled prediction.
+        logit_sizes: One for each labelled prediction.
+        margins_as_run: One for each labelled prediction, or None if they are no different.
+        is_finite: For each example, whether its input is.
+        input_sizes: For each batch, the sum of its inputs' squared lengths, the greatest length
+            and the largest entry, `(batches, 3)`.
+    """
+
+    margins: Margins
+    pair_margins: np.ndarray
+    logit_sizes: np.ndarray
+    margins_as_run: np.ndarray | None
+    is_finite: np.ndarray
+    input_sizes: np.ndarray
+
+    @staticmethod
+    def of(batch: BatchResults) -> "Predictions":
+        """Those of one batch: its padding is dropped, and its inputs' sizes are summed up."""
+
+        def labelled(values: Array) -> np.ndarray:
+            return np.asarray(values)[batch.is_labelled]
+
+        lengths, as_run = np.asarray(batch.lengths, float), batch.margins_as_run
+        has_tokens = batch.margins.ndim > 1
+        counts = np.reshape(batch.is_labelled, (len(lengths), -1)).sum(axis=1)
+        return Predictions(
+            margins=Margins(labelled(batch.margins), counts if has_tokens else None),
+            pair_margins=labelled(batch.pair_margins),
+            logit_sizes=labelled(batch.logit_sizes),
+            margins_as_run=None if as_run is None else labelled(as_run),
+            is_finite=np.isfinite(batch.peaks),
+            input_sizes=np.array([[np.sum(lengths**2), lengths.max(), batch.peaks.max()]]),
         )
 
-    def labelled_margins_as_run(self) -> Margins:
-        """The same for the model as it runs."""
-        margins = self.margins if self.margins_as_run is None else self.margins_as_run
-        return self.labelled_margins()._replace(values=np.asarray(margins[self.is_labelled]))
+    def as_run(self) -> Margins:
+        """The margins of the model as it runs."""
+        if self.margins_as_run is None:
+            return self.margins
+        return self.margins._replace(values=self.margins_as_run)
 
     def data_norms(self) -> DataNorms:
         """The sizes of all the inputs."""
-        frobenius = float(np.sqrt(np.sum(np.square(self.lengths, dtype=float))))
-        longest, largest = float(self.lengths.max()), float(self.peaks.max())
-        return DataNorms(len(self.lengths), frobenius, longest, largest)
+        squares, longest, largest = self.input_sizes.T
+        frobenius = float(np.sqrt(squares.sum()))
+        return DataNorms(self.margins.n, frobenius, float(longest.max()), float(largest.max()))
 
     @np.errstate(all="ignore")
     def radii(self, log_lipschitz: float) -> np.ndarray:
-        """The certified radius of each labelled prediction.
+        """The certified radius of each labelled prediction, in float64.
 
         On a linear classifier these are the exact distances, so the rounding of a small margin
         would show. Each margin first gives up what float32 may have added to it. A logit that is
         small by cancellation is no finer than a typical one.
         """
-        margins, pair_margins, sizes = (
-            values[self.is_labelled].astype(float)
-            for values in (self.margins, self.pair_margins, self.logit_sizes)
-        )
-        typical = np.median(np.nan_to_num(sizes))
-        sure_share = 1 - _LOGIT_ROUNDING * np.maximum(sizes, typical) / margins
-        sure = np.where(margins > 0, pair_margins * sure_share, margins)
-        return np.asarray(classification.certified_radii(sure, log_lipschitz))
+        typical = np.median(np.nan_to_num(self.logit_sizes), overwrite_input=True)
+        radii = np.empty(len(self.pair_margins))
+        for block in classification.blocks(len(radii)):
+            margins, pair_margins, sizes = (
+                values[block].astype(float)
+                for values in (self.margins.values, self.pair_margins, self.logit_sizes)
+            )
+            sure_share = 1 - _LOGIT_ROUNDING * np.maximum(sizes, typical) / margins
+            sure = np.where(margins > 0, pair_margins * sure_share, margins)
+            radii[block] = classification.certified_radii(sure, log_lipschitz)
+        return radii
 
 
 def stream_for(network: Network, examples: Examples, batch_size: int | None) -> Stream:
@@ -107,9 +143,9 @@ def predict(
     Raises:
         ValueError: If an input is not finite.
     """
-    own_job = PerExample(functools.partial(of_batch, network), weights, pairs)
+    own_job = PerExample(functools.partial(of_batch, network), weights, pairs, keep=Predictions.of)
     predictions, *others = stream.map(own_job, *other_jobs)
-    if (bad := np.flatnonzero(~np.isfinite(predictions.peaks))).size:
+    if (bad := np.flatnonzero(~predictions.is_finite)).size:
         raise ValueError(
             f"The inputs hold NaN or infinity in {bad.size} examples, first at index {bad[0]}."
         )
@@ -123,8 +159,8 @@ def of_batch(
     pairs: ClassPairs,
     leaves: list[jax.Array],
     labels: jax.Array,
-) -> Predictions:
-    """The `Predictions` of one batch, as JAX arrays."""
+) -> BatchResults:
+    """The results of one batch, as JAX arrays."""
     model = network.model
 
     def logits_of(as_run: bool) -> jax.Array:
@@ -139,7 +175,7 @@ def of_batch(
     for value, leaf in zip(model.inputs, leaves, strict=True):
         if value in model.continuous_inputs:
             peaks = jnp.maximum(peaks, jax.vmap(scaling.peak)(leaf.astype(jnp.float32)))
-    return Predictions(
+    return BatchResults(
         is_labelled=labels != classification.PADDING,
         margins=margins_of(logits),
         pair_margins=pair_margins(pairs, logits, labels),

@@ -45,8 +45,8 @@ def statistics(
     if outside is None and loose_bits == math.inf:
         outside = Missing("The model calls out to code whose numbers lipmargin cannot count.")
     return Statistics(
-        train=trained.labelled_margins(),
-        test=None if tested is None else tested.labelled_margins(),
+        train=trained.margins,
+        test=None if tested is None else tested.margins,
         classes=logits.classes,
         data=data,
         log_lipschitz=math.inf if certificate.obstacle else float(measurement.log_lipschitz),

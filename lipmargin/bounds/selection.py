@@ -156,25 +156,28 @@ def _at_best_gamma(
 
 
 def _ramp_losses(margins: Margins) -> tuple[np.ndarray, np.ndarray]:
-    """The values of gamma to try, and the mean ramp loss at each, from one sort."""
-    order = np.argsort(margins.values)
-    ordered, weights = margins.values[order].astype(float), margins.weights[order]
-    gammas = _candidates(ordered)
-    if np.isnan(ordered[-1]):
+    """The values of gamma to try, and the mean ramp loss at each."""
+    gammas, weights = _candidates(margins.values), margins.weights
+    if np.isnan(margins.values).any():
         return gammas, np.full(gammas.size, np.nan)
-    below = np.searchsorted(ordered, gammas)
-    counts = np.concatenate([[0], np.cumsum(weights)])[below]
-    sums = np.concatenate([[0], np.cumsum(weights * np.maximum(ordered, 0))])[below]
-    return gammas, (counts - sums / gammas) / margins.n
+    # A margin goes into the bin of the first gamma above it, and has a loss from that gamma on.
+    counts, sums = np.zeros((2, gammas.size + 1))
+    for block in classification.blocks(len(weights)):
+        values = np.maximum(margins.values[block], 0)
+        bins = np.searchsorted(gammas, values, side="right")
+        counts += np.bincount(bins, weights[block], len(counts))
+        sums += np.bincount(bins, weights[block] * values, len(sums))
+    return gammas, (np.cumsum(counts[:-1]) - np.cumsum(sums[:-1]) / gammas) / margins.n
 
 
-def _candidates(ordered: np.ndarray) -> np.ndarray:
+def _candidates(margins: np.ndarray) -> np.ndarray:
     """Float32 values of gamma. One above all margins would gain less than it costs."""
-    positive = ordered[(ordered > 0) & (ordered < np.inf)]
+    positive = margins[(margins > 0) & (margins < np.inf)]
+    positive.sort()
     if not positive.size:
         return np.ones(1)
     quantiles = positive[np.linspace(0, positive.size - 1, _CANDIDATES).astype(int)]
-    between = np.geomspace(positive[0], positive[-1], _CANDIDATES)
+    between = np.geomspace(float(positive[0]), float(positive[-1]), _CANDIDATES)
     return np.unique(np.concatenate([quantiles, between]).astype(np.float32)).astype(float)
 
 

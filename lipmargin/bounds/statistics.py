@@ -68,13 +68,13 @@ class Margins(NamedTuple):
     @property
     def example_error_rate(self) -> float:
         """The mean over the examples of each one's share of errors. The bounds are about this."""
-        return min(float(self.weights[self.is_error].sum()) / self.n, 1.0)
+        return min(float(self.weights.sum(where=self.is_error)) / self.n, 1.0)
 
     @property
     def weights(self) -> np.ndarray:
         """Each value's share of its example."""
         if self.token_counts is None:
-            return np.ones(self.n)
+            return np.broadcast_to(1.0, self.n)
         return np.repeat(1 / self.token_counts, self.token_counts)
 
 

@@ -1,6 +1,6 @@
 """Labelled data, and what a classifier's logits say about it example by example."""
 
-from lipmargin.classification.arrays import to_numpy
+from lipmargin.classification.arrays import blocks, to_numpy
 from lipmargin.classification.examples import Batch, Examples
 from lipmargin.classification.labels import PADDING, read_labels
 from lipmargin.classification.margin import (
@@ -22,6 +22,7 @@ __all__ = [
     "LogitShape",
     "PerExample",
     "Stream",
+    "blocks",
     "certified_accuracy",
     "certified_radii",
     "log_normalizer",

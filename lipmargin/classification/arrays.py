@@ -1,10 +1,13 @@
-"""The arrays of other libraries, and of other hosts, as NumPy arrays."""
+"""Arrays on the host: those of other libraries and other hosts, and long ones in blocks."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+
+_BLOCK_SIZE = 4096
 
 
 def is_array_like(x: object) -> bool:
@@ -31,3 +34,8 @@ def to_numpy(x: Any) -> np.ndarray:
     array = np.asarray(x)
     # pandas gives Python objects for strings, nullable columns and columns of mixed types.
     return np.array(array.tolist()) if array.dtype == object else array
+
+
+def blocks(length: int) -> Iterator[slice]:
+    """Slices that cover an array of this length, so that a formula's temporaries stay small."""
+    return (slice(start, start + _BLOCK_SIZE) for start in range(0, length, _BLOCK_SIZE))

@@ -30,10 +30,17 @@ class PerExample:
         function: A jitted `function(*arguments, leaves, labels)` of one `Batch`. It returns a
             pytree of arrays with the batch's examples on axis 0.
         arguments: Pytrees of arrays, such as weights. They go to the devices once for each pass.
+        keep: Takes one batch's results, as NumPy arrays without the rows that filled it up, and
+            returns the pytree of arrays to keep. By default that is all of them.
     """
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self.function, self.arguments = function, arguments
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        keep: Callable[[Any], Any] = lambda results: results,
+    ) -> None:
+        self.function, self.arguments, self.keep = function, arguments, keep
 
 
 class Stream:
@@ -107,7 +114,8 @@ class Stream:
         """Runs all `jobs` in one pass over the data.
 
         Returns:
-            For each job, its pytree of results as NumPy arrays with `n` rows.
+            For each job, what it keeps of all batches, joined along axis 0. By default that is its
+            pytree of results as NumPy arrays with `n` rows.
 
         Raises:
             ValueError: If the data is malformed, or cannot be read again.
@@ -126,12 +134,17 @@ class Stream:
         # A few batches are started ahead, so that the devices work while the host reads.
         started = map(start, self._one_pass())
         pending = collections.deque(itertools.islice(started, _BATCHES_IN_FLIGHT))
-        finished = []
+        pieces = collections.defaultdict(list)
         while pending:
             results, size = pending.popleft()
             pending.extend(itertools.islice(started, 1))
-            finished.append(jax.tree.map(lambda x, size=size: np.asarray(x)[:size].copy(), results))
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *finished)
+            results = jax.tree.map(lambda x, size=size: np.asarray(x)[:size].copy(), results)
+            kept = [job.keep(own) for job, own in zip(jobs, results, strict=True)]
+            arrays, structure = jax.tree.flatten(kept)
+            for place, array in enumerate(arrays):
+                pieces[place].append(array)
+        # Each array's pieces are freed before the next is joined, so only one is ever held twice.
+        return structure.unflatten([np.concatenate(pieces.pop(place)) for place in list(pieces)])
 
     def _begin(self, first: Batch, rest: Iterator[Batch] | None) -> None:
         """`rest` follows `first` in the first pass. It is None if `first` holds all examples."""

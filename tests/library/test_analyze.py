@@ -47,19 +47,30 @@ def test_bytes_are_measured_as_numbers():
     )
 
 
-def test_memory_grows_by_a_few_numbers_an_example_and_not_by_the_inputs():
-    x, kernels = normal(0, 1000, 200), mlp_kernels(200, 8, 3)
-
+def test_memory_grows_only_by_the_margins():
     def peak(count):
-        batches = ((x, np.zeros(1000, int)) for _ in range(count))
+        batches = ((normal(0, 1000, 6), np.zeros(1000, int)) for _ in range(count))
         tracemalloc.start()
-        lipmargin.analyze(mlp, kernels, batches, batch_size=1000)
+        lipmargin.analyze(mlp, KERNELS, batches, batch_size=1000)
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return size
 
     peak(1)
-    assert peak(100) - peak(50) < 50_000 * 100  # An input takes 800 bytes.
+    assert peak(200) - peak(100) < 100_000 * 32
+
+
+def test_many_examples_give_the_worked_ramp_loss_and_radii():
+    kernel, x = np.float32([3, 4]), normal(1, 10_000, 2)
+    labels = (x[:, 0] > 0).astype(int)
+    report = lipmargin.analyze(lambda w, x: x @ w, kernel, x, labels, rounding=False)
+    margins = (2 * labels - 1) * (x.astype(float) @ kernel)
+    ramp_loss = np.clip(1 - margins / report.bound.gamma, 0, 1).mean()
+    assert report.bound.ramp_loss == pytest.approx(ramp_loss)
+    assert report.data_norm == pytest.approx(np.linalg.norm(x.astype(float)))
+    distances = np.maximum(margins, 0) / 5
+    assert np.all(report.certified_radii <= distances)
+    np.testing.assert_allclose(report.certified_radii, distances, rtol=1e-3, atol=1e-5)
 
 
 def test_a_very_deep_network_prints_without_overflow():
