@@ -83,10 +83,10 @@ def _total_entries(
     entries["bound_estimate"] = theorem.estimate(
         network,
         totals,
-        ramp_loss=row["ramp_loss"],
-        gamma=gamma,
-        n=n,
-        data_norm=data_norm,
+        ramp_loss=jnp.asarray(row["ramp_loss"]),
+        gamma=jnp.asarray(gamma),
+        n=jnp.asarray(n),
+        data_norm=jnp.asarray(data_norm),
         delta=delta,
         # The state holds the reference's layers alone, so every other number is paid for in full.
         loose_bits=sum(network.loose_bits(weights, None).values()),

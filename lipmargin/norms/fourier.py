@@ -119,8 +119,8 @@ def _strongest_wave(symbol: Symbol, coefficients: jax.Array) -> _Wave:
         wave = _Wave(centre, frequencies[: len(beside)], vectors[: len(beside)])
         return (frequencies[top], vectors[top]), wave
 
-    start = np.zeros(len(points), np.float32), lanczos.noise(symbol.channels).astype("complex64")
-    _, waves = lax.scan(zoom, start, np.array(grids, np.float32))
+    start = jnp.zeros(len(points), jnp.float32), lanczos.noise(symbol.channels).astype("complex64")
+    _, waves = lax.scan(zoom, start, jnp.asarray(np.array(grids, np.float32)))
     return _Wave._make(rounds[-1] for rounds in waves)
 
 

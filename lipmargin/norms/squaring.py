@@ -39,7 +39,7 @@ def _norm(gram: jax.Array, scale: jax.Array) -> jax.Array:
         return jnp.dot(power, power, precision="highest"), divisor**exponent
 
     exponents = 0.5 ** np.arange(1, _SQUARINGS + 1, dtype=np.float32)
-    return jnp.prod(lax.scan(square, gram, exponents)[1]) / scale
+    return jnp.prod(lax.scan(square, gram, jnp.asarray(exponents))[1]) / scale
 
 
 def _intervals(

@@ -3,6 +3,7 @@
 Products of many norms leave float32's range long before they stop being of interest.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import TypeVar
 
@@ -52,4 +53,5 @@ def log_norm(log_entries: Array, exponent: float) -> Array:
     """
     xp = namespace(log_entries)
     scaled = exponent * xp.maximum(log_entries, LOG_ZERO)
-    return (jax.nn.logsumexp(scaled) if xp is jnp else np.logaddexp.reduce(scaled)) / exponent
+    log_sum_exp: Callable = jax.nn.logsumexp if xp is jnp else np.logaddexp.reduce
+    return log_sum_exp(scaled) / exponent

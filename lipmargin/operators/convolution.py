@@ -138,7 +138,11 @@ def _shifted_sum(axes: Axes, kernel: jax.Array, image: jax.Array) -> jax.Array:
 
 
 def _unfused_sum(axes: Axes, kernel: jax.Array, image: jax.Array) -> jax.Array:
-    return backend.unfused(functools.partial(_shifted_sum, axes), kernel, image)
+    """`_shifted_sum` for a CPU. Padding first spares the sum a test of each index at each tap."""
+    image = lax.pad(image, jnp.float32(0), [*(axis.padding for axis in axes), (0, 0, 0)])
+    sizes = zip(axes, image.shape[:-1], strict=True)
+    unpadded = tuple(Axis(size, axis.taps, axis.stride, axis.dilation) for axis, size in sizes)
+    return backend.unfused(functools.partial(_shifted_sum, unpadded), kernel, image)
 
 
 # XLA's own convolution. On a CPU it is fast in one or two dimensions, with channels last and no

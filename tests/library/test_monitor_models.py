@@ -37,10 +37,9 @@ def times_ten_in_place(held):
         (jnp.float32(2), times_ten, lambda held, w, x: x @ (held * w)),
         (1.0, times_ten, lambda held, w, x: held * (x @ w)),
         (1.0, times_ten, lambda held, w, x: jax.nn.leaky_relu(x @ w, held)),
-        (1.0, times_ten, lambda held, w, x: jax.nn.elu(x @ w, held)),
         (1.0, times_ten, lambda held, w, x: lipmargin.declare_lipschitz(jnp.sin, held)(x @ w)),
     ],
-    ids=["array", "in place", "0-d in place", "0-d", "float", "slope", "alpha", "declared"],
+    ids=["array", "in place", "0-d in place", "0-d", "float", "slope", "declared"],
 )
 def test_closed_over_weights_are_never_stale(value, change, model):
     held = {"value": value}

@@ -125,6 +125,17 @@ def test_a_large_convolution_is_settled_by_its_frequencies_or_else_by_lanczos_st
     assert ends.upper[2] == 0 and np.isnan(ends.upper[3])
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_frequencies_lower_for_accelerators_batched_and_under_strict_promotion(platform):
+    operator = Linear(64, 64, (Axis(56, 3, padding=(1, 1, 0)),) * 2)
+    kernels = jax.ShapeDtypeStruct((2, 1, *operator.kernel_shape), np.float32)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        traced = jax.jit(jax.vmap(lambda k: interval(operator, k))).trace(kernels)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert "complex<f32>" in text and all("HIGHEST" in line for line in products)
+
+
 @dataclasses.dataclass(frozen=True)
 class Clamped:
     """Reads `x[min(i + 4, size - 1)]`. A wrong adjoint drops the reads that were out of range."""
