@@ -144,7 +144,8 @@ class Stream:
             for place, array in enumerate(arrays):
                 pieces[place].append(array)
         # Each array's pieces are freed before the next is joined, so only one is ever held twice.
-        return structure.unflatten([np.concatenate(pieces.pop(place)) for place in list(pieces)])
+        joined = [np.concatenate(pieces.pop(place)) for place in list(pieces)]
+        return jax.tree.unflatten(structure, joined)
 
     def _begin(self, first: Batch, rest: Iterator[Batch] | None) -> None:
         """`rest` follows `first` in the first pass. It is None if `first` holds all examples."""
