@@ -179,7 +179,9 @@ class Plan:
 
     def _with(self, changes: dict[int, np.ndarray]) -> Weights:
         """The weights with some arrays replaced."""
-        params = [changes.get(place, old) for place, old in enumerate(self._weights.params)]
+        params = list(self._weights.params)
+        for place, array in changes.items():
+            params[place] = jax.device_put(array)
         return self._weights._replace(params=params)
 
     def _upper_ends(self, kernels: list[OperatorWeights]) -> np.ndarray:

@@ -63,7 +63,7 @@ class Options:
 
     def trial(self) -> np.ndarray:
         """The array with every entry moved by `trial_size`, up or down."""
-        signs = np.random.default_rng(0).choice(np.float32([-1, 1]), 1009)
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), 1009)
         moved = self._values + np.resize(np.float32(self.trial_size) * signs, self._values.shape)
         return np.asarray(moved, self._values.dtype)
 

@@ -47,7 +47,8 @@ def roundable(network: Network) -> set[int]:
     if model.is_half_precision:
         return set()  # The rounding of its activations is a jump, which has no gain.
     blocked = network.upstream_of(lambda step: bool(step.obstacle or step.product))
-    allowed, barred = [], []
+    allowed: list[Value] = []
+    barred: list[Value] = []
     for output, step in network.steps.items():
         is_allowed = output not in blocked and _moves_by_its_residual(network, step)
         (allowed if is_allowed else barred).extend(_constants(network, step))

@@ -89,11 +89,11 @@ def _unscaled(fixed: Fixed, x: jax.Array) -> jax.Array:
         energies(fine, 2),
         energies(along_sides(middle[..., :4], fixed["16 to 8"]), 1),
     ]
-    cells = [
+    pooled = [
         along_sides(jnp.concatenate(large, axis=-1), fixed["16 to 4"]),
         along_sides(jnp.concatenate(small, axis=-1), fixed["8 to 4"]),
     ]
-    logs = jnp.log(jnp.concatenate(cells, axis=-1) + _FLOOR)
+    logs = jnp.log(jnp.concatenate(pooled, axis=-1) + _FLOOR)
     cells = jnp.concatenate([logs, along_sides(half, fixed["16 to 4"])], axis=-1)
     flat = along_sides(cells @ fixed["contrasts"], fixed["cosines"]).reshape(len(x), -1)
     return jnp.take(flat, fixed["order"], axis=1, mode="clip")
