@@ -97,7 +97,7 @@ def _starting_examples(inputs: PyTree) -> PyTree:
     leaves = [leaf[rows].astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
     if not all(np.isfinite(leaf).all() for leaf in leaves):
         raise ValueError("The inputs hold NaN or infinity.")
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def lipschitz_constant(

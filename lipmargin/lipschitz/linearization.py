@@ -212,6 +212,11 @@ def _pooling_axes(op: Op) -> list[Axis]:
     ]
 
 
+def _readout_matrix(given: Given) -> Constants:
+    assert given.readout is not None
+    return [given.readout]
+
+
 def _read_out(readout: jax.Array, change: jax.Array) -> jax.Array:
     centred = change - change.mean(axis=-1, keepdims=True)
     return jnp.dot(centred, readout, precision=lax.Precision.HIGHEST).ravel()
@@ -230,7 +235,7 @@ def _relaxation(network: Network, rank: int | None) -> Relaxation:
     else:
         classes = model.output.shape[-1]
         size = model.output.size // classes * rank
-        dy = builder.linear([logits], [size], _read_out, lambda given: [given.readout], classes)
+        dy = builder.linear([logits], [size], _read_out, _readout_matrix, classes)
     return Relaxation((network, rank), dx, dy, tuple(builder.parts))
 
 

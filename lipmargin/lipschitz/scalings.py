@@ -114,10 +114,10 @@ def _start(relaxation: Relaxation) -> _State:
         joint, groups = shape[: unknown.joint_axes], shape[unknown.joint_axes :]
         directions = rng.standard_normal((columns, *shape), np.float32)
         lengths = np.ones((1,) * (1 + len(joint)) + groups, np.float32)
-        return _Side(directions / math.sqrt(columns * math.prod(joint)), lengths)
+        directions /= math.sqrt(columns * math.prod(joint))
+        return _Side(*jax.device_put((directions, lengths)))
 
-    sides = [side(u, u.z.shape) for u in unknowns], [side(u, u.w.shape) for u in unknowns]
-    return jax.device_put(_State(*sides))
+    return _State([side(u, u.z.shape) for u in unknowns], [side(u, u.w.shape) for u in unknowns])
 
 
 def improving(relaxation: Relaxation, constants: Sequence[Constants]) -> Iterator[list[np.ndarray]]:

@@ -18,7 +18,9 @@ from timing import Rows, alexnet, duration, mlp, once
 import lipmargin
 from lipmargin.training import data, models
 
-_MLPS = [(2, 100), (3, 100), (4, 64), (8, 32), (8, 128)]
+_MLPS = [(2, 100, 5), (3, 100, 5), (8, 32, 5), (8, 128, 5), (8, 128, 30)]
+"""Hidden layers, their width, and epochs."""
+_TIMED = 3, 100
 _MOST_UNITS_FOR_THE_SOLVER = 300
 _SOLVER_SECONDS = 60
 
@@ -50,10 +52,10 @@ def _timed(function: Callable[[], Any]) -> tuple[Any, float]:
     return function(), time.perf_counter() - started
 
 
-def _against_peers(depth: int, width: int) -> Rows:
+def _against_peers(depth: int, width: int, epochs: int) -> Rows:
     config = mlp()
     config.depth, config.width = depth, width
-    apply_fn, variables, x = _trained(config, optax.adam(1e-3), steps=5 * 469)
+    apply_fn, variables, x = _trained(config, optax.adam(1e-3), steps=epochs * 469)
     ours = functools.partial(lipmargin.lipschitz_constant, apply_fn, variables, x)
     (lower, upper), first = _timed(ours)
     later = once(ours)
@@ -65,15 +67,20 @@ def _against_peers(depth: int, width: int) -> Rows:
         "LipLT": peer_constants.liplt(matrices),
         "ECLipsE-Fast": peer_constants.eclipse_fast(matrices),
     }
-    name = f"MNIST MLP, {depth} hidden layers of {width}"
+    name = f"MNIST MLP, {depth} hidden layers of {width}, {epochs} epochs"
     shares = ", ".join(f"{upper / value:.3f} of {peer}" for peer, value in peers.items())
     yield name, f"{lower:.4g} to {upper:.4g}: {shares}"
 
-    if depth * width <= _MOST_UNITS_FOR_THE_SOLVER:
-        solved, seconds = _timed(lambda: peer_constants.lipsdp(matrices, _SOLVER_SECONDS))
-        verdict = f"{upper / solved:.4f} of its value" if solved else "it was stopped"
+    if depth * width > _MOST_UNITS_FOR_THE_SOLVER:
+        return
+    for reduced in (True, False) if (depth, width) == _TIMED else (True,):
+        # The solver may stop once it is clearly ten times slower than we are.
+        limit = _SOLVER_SECONDS if reduced else 12 * first
+        solve = functools.partial(peer_constants.lipsdp, matrices, limit, reduced=reduced)
+        solved, seconds = _timed(solve)
+        verdict = f"{upper / solved:.4f} of its value" if solved else "stopped unfinished"
         yield (
-            f"{name}: LipSDP through cvxpy",
+            f"{name}: LipSDP through cvxpy, {'on a reduced input' if reduced else 'as published'}",
             f"{verdict}; it took {duration(seconds)}, {seconds / first:.3g} times our first call "
             f"and {seconds / later:.3g} times a later one",
         )
@@ -90,8 +97,8 @@ def _against_the_product(name: str, apply_fn: Callable, variables: Any, x: np.nd
 
 
 def run() -> Rows:
-    for depth, width in _MLPS:
-        yield from _against_peers(depth, width)
+    for shape in _MLPS:
+        yield from _against_peers(*shape)
     apply_fn, variables, x = _trained(alexnet(32), optax.sgd(0.01, 0.9), steps=900)
     yield from _against_the_product("AlexNet 32 on CIFAR-10", apply_fn, variables, x)
     pretrained = resnets.pretrained_resnet18(flags.FLAGS.resnet18)

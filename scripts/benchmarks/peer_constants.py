@@ -48,14 +48,15 @@ def liplt(matrices: Matrices) -> float:
     return constants[-1]
 
 
-def lipsdp(matrices: Matrices, seconds: float = 0) -> float | None:
+def lipsdp(matrices: Matrices, seconds: float = 0, *, reduced: bool = True) -> float | None:
     """Fazlyab, Robey, Hassani, Morari and Pappas (2019), with one multiplier for each unit.
 
-    Two exact changes help the solver: the input is cut down to the first layer's row space, and
-    each layer is scaled to norm 1. None means that SCS did not finish in `seconds`.
+    Two exact changes help the solver: each layer is scaled to norm 1 and, if `reduced`, the input
+    is cut down to the first layer's row space. None means that SCS did not finish in `seconds`.
     """
     layers = [np.asarray(matrix, float) / _norm(matrix) for matrix in matrices]
-    layers[0] = np.linalg.qr(layers[0], mode="r")
+    if reduced:
+        layers[0] = np.linalg.qr(layers[0], mode="r")
     sizes = [len(layer) for layer in layers]
     blocks = [[np.zeros((rows, columns)) for columns in sizes] for rows in sizes]
     squared = cp.Variable()
