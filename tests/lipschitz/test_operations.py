@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from architectures import SHAPE, maxmin, random_network
 from jax import lax
 from oracles import normal, spectral, steepest_slope, unrolled
 
@@ -17,11 +18,6 @@ from lipmargin.lipschitz import linearization
 from lipmargin.network.graph import read_network
 
 WIDTH = 6
-
-
-def maxmin(h):
-    u, v = jnp.split(h, 2, axis=-1)
-    return jnp.concatenate([jnp.maximum(u, v), jnp.minimum(u, v)], axis=-1)
 
 
 BLOCKS = {
@@ -73,6 +69,12 @@ def test_random_architectures(names):
     product = math.exp(lipmargin.measure(model, kernels, x).log_lipschitz)
     assert 0 < lower <= upper < 0.9 * product
     assert steepest_slope(lambda x: model(kernels, x), (WIDTH,)) <= upper
+
+
+def test_a_random_graph_with_gates_and_joins():
+    (model, params), x = random_network(0, depth=4), normal(9, 16, *SHAPE)
+    lower, upper = lipschitz_constant(model, params, x)
+    assert 0 < lower <= upper < math.exp(lipmargin.measure(model, params, x).log_lipschitz)
 
 
 @functools.partial(jax.jit, static_argnums=0)
