@@ -6,6 +6,7 @@ class, and then slides along that boundary towards the example.
 
 import numpy as np
 
+from lipmargin.lipschitz.contest import Contest
 from lipmargin.lipschitz.probe import Probe, lengths
 
 _RIVALS = 3
@@ -15,51 +16,24 @@ _SLIDE = 0.15
 _FIRST_OVERSHOOT, _LEAST_OVERSHOOT = 0.02, 2e-4
 
 
-class _Contest:
-    """The gaps between the labels' logits and all others, for the examples of one probe."""
-
-    def __init__(self, probe: Probe, labels: np.ndarray) -> None:
-        self._outputs = probe.logits_per_position
-        self._labels = labels.reshape(len(labels), -1, 1)
-
-    def gaps(self, outputs: np.ndarray) -> np.ndarray:
-        """One for each position and class: infinite for the label itself, and for padding."""
-        logits = outputs.reshape(len(outputs), -1, self._outputs)
-        if self._outputs == 1:  # A single logit is the score of class 1, against 0 for class 0.
-            logits = np.concatenate([np.zeros_like(logits), logits], axis=-1)
-        gaps = np.take_along_axis(logits, np.maximum(self._labels, 0), axis=-1) - logits
-        no_rival = (self._labels < 0) | (self._labels == np.arange(logits.shape[-1]))
-        return np.where(no_rival, np.inf, gaps).reshape(len(outputs), -1)
-
-    def cotangents(self, chosen: np.ndarray) -> np.ndarray:
-        """The derivative, in the outputs, of one of each example's gaps."""
-        rows, classes = np.arange(len(chosen)), max(self._outputs, 2)
-        position, rival = np.divmod(chosen, classes)
-        derivative = np.zeros((*self._labels.shape[:2], classes), np.float32)
-        derivative[rows, position, self._labels[rows, position, 0]] = 1
-        derivative[rows, position, rival] -= 1
-        return derivative[..., -self._outputs :].reshape(len(chosen), -1)
-
-
 @np.errstate(all="ignore")
 def margins_and_slopes(probe: Probe, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Each example's least margin, and the length of that margin's gradient in the input.
 
     Without labels, the model's own predictions stand in for them.
     """
-    outputs = probe.outputs(probe.points)
     if labels is None:
+        outputs = probe.outputs(probe.points)
         labels = outputs.reshape(probe.rows, -1, probe.logits_per_position).argmax(axis=-1)
-    contest = _Contest(probe, labels)
-    gaps = contest.gaps(outputs)
-    _, gradients = probe(probe.points, contest.cotangents(gaps.argmin(axis=1)))
+    outputs, gradients = probe.of_least_gaps(labels)
+    gaps = Contest(probe.logits_per_position, labels).gaps(outputs)
     return gaps.min(axis=1).astype(float), lengths(gradients).ravel()
 
 
 @np.errstate(all="ignore")
 def attack_distances(probe: Probe, labels: np.ndarray) -> np.ndarray:
     """The distance to the nearest wrongly classified input found: infinite if there was none."""
-    contest = _Contest(probe, labels)
+    contest = Contest(probe.logits_per_position, labels)
     gaps = contest.gaps(probe.outputs(probe.points))
     nearest = np.where(gaps.min(axis=1) <= 0, 0, np.inf)
     for rival in np.argsort(gaps, axis=1).T[: min(_RIVALS, gaps.shape[1] - 1)]:

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lipmargin.classification import LogitShape
+from lipmargin.classification import PADDING, LogitShape
+from lipmargin.lipschitz.contest import Contest
 from lipmargin.network.model import Model
 from lipmargin.network.weights import Weights
 from lipmargin.numerics import backend
@@ -72,7 +73,10 @@ def _outputs_and_gradients(
     leaves: Sequence[jax.Array],
     shifts: jax.Array,
     cotangents: jax.Array,
+    labels: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
+    """The gradients are of the products with `cotangents`, plus the least gaps of any labels."""
+
     def outputs(parts: list[jax.Array]) -> jax.Array:
         logits = _without_stops(model).logits(weights, leaves, parts)
         return logits.reshape(len(shifts), -1).astype(jnp.float32)
@@ -80,6 +84,9 @@ def _outputs_and_gradients(
     parts = list(jax.lax.split(shifts, _widths(model), axis=1)) if model.sources else []
     try:
         values, pull_back = jax.vjp(outputs, parts)
+        # Choosing the rivals here saves a second call, and a second compilation too.
+        contest = Contest(LogitShape.of(model.output.shape).outputs, labels)
+        cotangents += contest.cotangents(contest.gaps(values).argmin(axis=1))
         return values, jnp.concatenate([shifts[:, :0], *pull_back(cotangents)[0]], axis=1)
     except (ValueError, NotImplementedError):  # It has no derivative, as a `while_loop` has none.
         return outputs(parts), jnp.full_like(shifts, np.nan)
@@ -121,8 +128,19 @@ class Probe:
 
         The gradients are NaN if JAX cannot differentiate the model.
         """
-        arguments = self._weights, self._leaves, points - self.points, cotangents
-        return jax.device_get(_outputs_and_gradients(self._model, *arguments))
+        no_labels = np.full((self.rows, self.output_size // self.logits_per_position), PADDING)
+        return self._evaluate(points, cotangents, no_labels)
+
+    def of_least_gaps(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The flat logits at the examples, and the gradient of each one's least margin."""
+        no_cotangents = np.zeros((self.rows, self.output_size), np.float32)
+        return self._evaluate(self.points, no_cotangents, labels.reshape(self.rows, -1))
+
+    def _evaluate(
+        self, points: np.ndarray, cotangents: np.ndarray, labels: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        arguments = self._leaves, points - self.points, cotangents, labels.astype(np.int32)
+        return jax.device_get(_outputs_and_gradients(self._model, self._weights, *arguments))
 
     def outputs(self, points: np.ndarray) -> np.ndarray:
         """The flat logits at these points."""
