@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from oracles import Compilations, mlp, mlp_kernels, normal, spectral, unrolled
 
@@ -158,6 +157,8 @@ def test_a_branch_that_starts_at_zero_costs_nothing():
 
 
 def test_lora_gets_the_merged_matrixs_norm():
+    # Flax can lag behind the newest JAX, and then fails at import.
+    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError))
     layer = nnx.LoRALinear(40, 40, lora_rank=4, rngs=nnx.Rngs(0))
     layer.lora.lora_b[...] = normal(1, 4, 40, scale=0.1)
     structure, state = nnx.split(layer)
