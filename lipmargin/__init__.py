@@ -7,7 +7,7 @@ run's folder. With the extra `train`, import `lipmargin.training` and `lipmargin
 
 import lazy_loader
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 
 # The names are in __init__.pyi. They load at first use, so `lipmargin --help` waits for no JAX.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
