@@ -98,7 +98,7 @@ class TrainedLayer:
         leading = (None,) * (kernel.ndim - 2)
         if self.input_scale:
             scale = self.input_scale.flat(values, self.input.shape)
-            kernel *= jnp.resize(scale, kernel.shape[-2])[(*leading, ..., None)]  # For each tap.
+            kernel *= jnp.resize(scale, kernel.shape[-2:-1])[(*leading, ..., None)]  # For each tap.
         for part in self.tail:
             if part.is_scale and not (is_reference and part.constant in model.captured):
                 kernel *= part.flat(values, part.shape)[(*leading, None)]
