@@ -121,7 +121,8 @@ def lipschitz_constant(
         apply_fn: `apply_fn(params, batch)` returns logits, in inference mode, as in `measure`.
         params: Any pytree, batch statistics included.
         inputs: An array of shape `(n, ...)`, or a pytree of them. The search from below starts at
-            up to 128 of these examples. The upper end holds for all inputs of their shape.
+            up to 128 of these examples. The upper end holds for all inputs of their shape. Only
+            where a gate or attention reads raw embeddings must those stay near their table.
         steps: The most steps of each search. Both ends are valid after any number.
         key: Draws the start vectors. By default they are one fixed draw.
         delta: The chance, over `key`, that a given norm's upper end is too low. There is one norm
