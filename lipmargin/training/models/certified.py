@@ -33,6 +33,11 @@ class Certified(BuiltInModel):
         require_images(x, "the model certified")
         front = strokes if x.shape[-1] == 1 else textures
         fixed = self.variable("fixed", "front", _constants, front, x.shape[1:]).value
+        x = self.cast(x, train)
+        fixed = {
+            name: array.astype(x.dtype) if jnp.issubdtype(array.dtype, jnp.floating) else array
+            for name, array in fixed.items()
+        }
         if "rows" in fixed:
             x = filters.along_sides(x, fixed["rows"], fixed["columns"])
         features = nn.Dropout(self.dropout, deterministic=not train)(front.features(fixed, x))
@@ -40,7 +45,7 @@ class Certified(BuiltInModel):
             self.param(name, nn.initializers.zeros, (size, self.num_classes))
             for name, size in front.groups().items()
         ]
-        logits = features @ jnp.concatenate(kernels)
+        logits = (features @ self.cast(jnp.concatenate(kernels), train)).astype(jnp.float32)
         if self.use_bias:
             logits += self.param("bias", nn.initializers.zeros, (self.num_classes,))[None]
         return logits
