@@ -58,7 +58,7 @@ CONFIGS: dict[str, Callable[[], ConfigDict]] = {
         epochs=40,
     ),
     "head": lambda: _certified(
-        model=nn.Dense(10), preprocess="none", grid_step=0.0625, code_penalty=5.0, epochs=30
+        model=nn.Dense(10), preprocess="none", grid_step=0.125, code_penalty=5.0, epochs=30
     ),
     "mlp": lambda: _ordinary(model="mlp", width=512, depth=2, batch_size=128, epochs=5),
     "alexnet": lambda: _ordinary(

@@ -6,7 +6,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-PATCH, GRID, WIDTH, HEADS, BLOCKS = 14, 8, 384, 6, 12
+PATCH, GRID, WIDTH, HEADS, BLOCKS = 14, 11, 384, 6, 12
 _PIXEL_MEAN, _PIXEL_DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
 Weights = dict[str, jax.Array]
@@ -57,7 +57,7 @@ def _block(weights: Weights, name: str, x: jax.Array) -> jax.Array:
 
 @jax.jit
 def features(weights: Weights, images: jax.Array) -> jax.Array:
-    """The class token, `(n, WIDTH)`, for RGB images from 0 to 1. They are read at 112 pixels."""
+    """The class token, `(n, WIDTH)`, for RGB images from 0 to 1. They are read at 154 pixels."""
     n, side = len(images), GRID * PATCH
     x = jax.image.resize((images - _PIXEL_MEAN) / _PIXEL_DEVIATION, (n, side, side, 3), "bicubic")
     x = x.reshape(n, GRID, PATCH, GRID, PATCH * 3).swapaxes(2, 3).reshape(n, GRID * GRID, -1)
