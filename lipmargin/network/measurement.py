@@ -213,8 +213,8 @@ def assemble(network: Network, layers: LayerNorms, totals: Totals | None) -> Mea
     return Measurement(by_name, upper_ends, totals, network.obstacle, network.space, unread)
 
 
-_kernels = jax.jit(Network.kernels, static_argnums=0, static_argnames="is_reference")
-_intervals = backend.jit_without_tuning(intervals.of_stacks, static_argnums=(0, 3, 4))
+compiled_kernels = jax.jit(Network.kernels, static_argnums=0, static_argnames="is_reference")
+compiled_intervals = backend.jit_without_tuning(intervals.of_stacks, static_argnums=(0, 3, 4))
 _summarize = backend.jit_without_tuning(summarize, static_argnums=0)
 
 
@@ -228,11 +228,11 @@ def measure_network(
 ) -> Measurement:
     """`measure` for a network that is read already, with the start vectors from `randomness`."""
     intervals.check_tolerances(rtol, delta)
-    kernels, reference = _kernels(network, weights), read_reference(reference, weights)
-    references = reference and _kernels(network, reference, is_reference=True)
+    kernels, reference = compiled_kernels(network, weights), read_reference(reference, weights)
+    references = reference and compiled_kernels(network, reference, is_reference=True)
     spectral = []
     if operators := tuple(network.stacks):
-        spectral = _intervals(
+        spectral = compiled_intervals(
             operators, kernels, jax.device_put(randomness(operators)), rtol, delta
         )
     return assemble(network, *_summarize(network, weights, kernels, references, spectral))

@@ -187,6 +187,8 @@ class Plan:
     def _upper_ends(self, kernels: list[OperatorWeights]) -> np.ndarray:
         operators, (rtol, delta, key) = tuple(self._network.stacks), self._tolerances
         randomness = jax.device_put(intervals.gaussians(key, operators, stream=_OWN_STREAM))
-        stacks = measurement._intervals(operators, jax.device_put(kernels), randomness, rtol, delta)
+        stacks = measurement.compiled_intervals(
+            operators, jax.device_put(kernels), randomness, rtol, delta
+        )
         upper_ends = np.concatenate([np.asarray(stack.upper, float) for stack in stacks])
         return self._network.in_layer_order(upper_ends)
