@@ -137,7 +137,7 @@ class Theta:
 
     def __init__(self, terms: Terms, weights: Weights, measured: measurement.Measurement) -> None:
         network, self.terms = terms.network, terms
-        self.compiled_kernels = jax.device_get(measurement.compiled_kernels(network, weights))
+        self._kernels = jax.device_get(measurement.compiled_kernels(network, weights))
         self._biases = jax.device_get(_bias_arrays(terms, weights))
         self._layer_norms = np.asarray(measured.upper_ends, float)[list(terms.layers)]
         self._gains = _gains_to_margin(terms, weights, measured)
@@ -176,7 +176,7 @@ class Theta:
         """The stacks of A - Â. In the stacks' own shapes, measuring them compiles nothing."""
         kernels = jax.device_get(measurement.compiled_kernels(self.terms.network, rounded))
         trained = len({layer.operator for layer in self.terms.network.layers})
-        return [*map(np.subtract, self.compiled_kernels[:trained], kernels), *kernels[trained:]]
+        return [*map(np.subtract, self._kernels[:trained], kernels), *kernels[trained:]]
 
     def _bias_norms(self, rounded: Weights) -> np.ndarray:
         """For each bias, the norm of its change as one example sees it."""
