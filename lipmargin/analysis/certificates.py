@@ -13,7 +13,8 @@ from lipmargin.analysis.passes import Predictions
 from lipmargin.classification import Examples, to_numpy
 from lipmargin.lipschitz import constant
 from lipmargin.lipschitz.pairs import ClassPairs, class_pairs
-from lipmargin.network.graph import Network, read_network
+from lipmargin.network.building import read_network
+from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Measurement, measure_network
 from lipmargin.network.reading import ApplyFn, batch_like
 from lipmargin.network.weights import PyTree, Weights, is_array

@@ -11,7 +11,8 @@ import numpy as np
 from lipmargin.classification import MARGIN_LIPSCHITZ, LogitShape, to_numpy
 from lipmargin.lipschitz import linearization, local, upper
 from lipmargin.lipschitz.pairs import ClassPairs, class_pairs
-from lipmargin.network.graph import Network, read_network
+from lipmargin.network.building import read_network
+from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Measurement, measure_network
 from lipmargin.network.reading import ApplyFn
 from lipmargin.network.weights import PyTree, Weights

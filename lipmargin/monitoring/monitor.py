@@ -12,7 +12,8 @@ from lipmargin.monitoring import tracking
 from lipmargin.monitoring.margins import Predictions
 from lipmargin.monitoring.row import Row, Scalars, Settings, observe
 from lipmargin.monitoring.tracking import MonitorState
-from lipmargin.network.graph import Network, UnsupportedOperation, read_network
+from lipmargin.network.building import read_network
+from lipmargin.network.graph import Network, UnsupportedOperation
 from lipmargin.network.reading import ApplyFn, batch_like
 from lipmargin.network.weights import PyTree, Weights, read_reference, split
 

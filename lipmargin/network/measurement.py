@@ -13,8 +13,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from lipmargin import tables
+from lipmargin.network.building import read_network
 from lipmargin.network.gains import Gains, gains
-from lipmargin.network.graph import Network, UnsupportedOperation, read_network
+from lipmargin.network.graph import Network, UnsupportedOperation
 from lipmargin.network.reading import ApplyFn
 from lipmargin.network.weights import PyTree, Weights, is_array, read_reference
 from lipmargin.norms import intervals

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -128,9 +129,7 @@ def _does_the_same(large: Op, small: Op, batch_size: int) -> bool:
     """Whether two operations differ only in the length of a batch axis, which they keep."""
     if (large.name, len(large.inputs)) != (small.name, len(small.inputs)):
         return False
-    pairs = list(
-        zip((*large.inputs, *large.outputs), (*small.inputs, *small.outputs), strict=False)
-    )
+    pairs = list(zip(large.inputs + large.outputs, small.inputs + small.outputs, strict=False))
     grows = [one.size != other.size for one, other in pairs]
     is_in_step = all(
         (one.fill,) == (other.fill,)
@@ -181,8 +180,6 @@ def _on_smallest_batch(apply_fn: ApplyFn, params: PyTree, example: PyTree, large
     is_alike = (
         [x.shape for x in one.captured] == [x.shape for x in other.captured]
         and len(one.ops) == len(other.ops)
-        and all(
-            map(functools.partial(_does_the_same, batch_size=roles.batch_size), one.ops, other.ops)
-        )
+        and all(map(_does_the_same, one.ops, other.ops, itertools.repeat(roles.batch_size)))
     )
     return small if is_alike else large

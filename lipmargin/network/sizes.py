@@ -121,7 +121,7 @@ def product_gains(
         exponent=nodes.exponents,
         ends_its_step=nodes.of(outputs) == np.arange(1, len(nodes) + 1),
         is_bounded=np.array([output in network.bounded for output in outputs]),
-        has_bounded_inputs=np.array([network.is_sized_by_inputs(step) for step in steps]),
+        has_bounded_inputs=np.array([step.is_sized_by(network.bounded) for step in steps]),
         log_root_size=log([output.size / network.model.batch_size for output in outputs]) / 2,
         is_product=np.array([step.product is not None for step in steps]),
         log_spreads=log([step.gains if step.product else (1, 1) for step in steps]),

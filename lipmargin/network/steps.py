@@ -103,6 +103,11 @@ class Step:
     settings: tuple[Value, ...] = ()
     obstacle: str | None = None
 
+    def is_sized_by(self, bounded: set[Value]) -> bool:
+        """Whether a bound on its output's size follows from bounds on these values."""
+        is_known = bool(self.inputs) and not (self.obstacle or self.adds_unknown)
+        return is_known and bounded.issuperset(self.inputs)
+
 
 def _spread(op: Op, value: Value, output: Value) -> float:
     """The gain of the broadcast that an elementwise operation applies to an operand."""

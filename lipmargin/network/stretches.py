@@ -44,17 +44,12 @@ class _Chain(NamedTuple):
             return None
         else:
             is_uniform = rule.is_uniform
-        if is_uniform:
-            is_exact = not (shrinks and self.has_grown) and (
-                self.is_uniform or not (grows or shrinks)
-            )
-        else:
-            is_exact = self == _Chain() and not (grows and op.record.is_elementwise)
-        if not is_exact:
+        if not is_uniform:
+            broadcasts = grows and op.record.is_elementwise
+            return _Chain(grows, shrinks, False) if self == _Chain() and not broadcasts else None
+        if (shrinks and self.has_grown) or ((grows or shrinks) and not self.is_uniform):
             return None
-        return _Chain(
-            self.has_grown or grows, self.has_shrunk or shrinks, self.is_uniform and is_uniform
-        )
+        return _Chain(self.has_grown or grows, self.has_shrunk or shrinks, self.is_uniform)
 
 
 @functools.lru_cache(256)
@@ -73,12 +68,10 @@ def is_linear(model: Model, op: Op) -> bool:
     if op.record.linearity is Linearity.EACH:
         has_form = len(fixed) == 1
     else:
-        has_form = op.record.linearity is Linearity.JOINT and all(
-            place in fixed for place in op.record.settings
-        )
-        has_form &= all(
-            x.fill == 0 for place, x in fixed.items() if place not in op.record.settings
-        )
+        settings = set(op.record.settings)
+        adds_nothing = all(x.fill == 0 for place, x in fixed.items() if place not in settings)
+        is_joint = op.record.linearity is Linearity.JOINT
+        has_form = is_joint and adds_nothing and settings <= fixed.keys()
     numbers = [x for x in (*op.inputs, *op.outputs) if x in model.moving]
     weights = [x for x in fixed.values() if x in model.learned and (x.is_real or x.is_complex)]
     is_inexact = all(x.is_real or x.is_complex for x in numbers)
@@ -147,9 +140,8 @@ class Stretches:
         if step.obstacle and is_linear(self._model, op):
             return self._whole(op, [op], list(dict.fromkeys(step.inputs)), [output])
         is_joint = step.squares and len(step.inputs) > 1 and len(set(step.gains)) == 1
-        if not (
-            is_joint and self._have_one_origin(step.inputs) and all(x.is_real for x in step.inputs)
-        ):
+        is_real = all(value.is_real for value in step.inputs)
+        if not (is_joint and is_real and self._have_one_origin(step.inputs)):
             return step
         # It acts on its inputs as on one vector, which a stretch gives from their common origin.
         stretch = self._from_origin(op, step.inputs)

@@ -9,11 +9,18 @@ import jax.numpy as jnp
 
 from lipmargin.tracing import primitives, replay
 from lipmargin.tracing.flattening import trace
-from lipmargin.tracing.matching import Search, composite, is_root, squared_operand, with_fill
+from lipmargin.tracing.matching import (
+    Search,
+    composite,
+    is_root,
+    only_picks,
+    squared_operand,
+    with_fill,
+)
 from lipmargin.tracing.program import Op, Value
 from lipmargin.tracing.records import Rule
 
-_OPPOSITES = {"max": "min", "reduce_max": "reduce_min"}
+_OPPOSITES = {"max": "min", "min": "max", "reduce_max": "reduce_min", "reduce_min": "reduce_max"}
 
 
 def _is_on_whole_groups(search: Search, op: Op) -> bool:
@@ -26,30 +33,27 @@ def _is_on_whole_groups(search: Search, op: Op) -> bool:
     return all(value.shape == output.shape for value in op.inputs)
 
 
+def _are_opposites(search: Search, one: Op, other: Op) -> bool:
+    """Whether these are the maximum and the minimum of the same values."""
+    orders = (other.inputs, other.inputs[::-1])
+    return _OPPOSITES[one.name] == other.name and any(
+        all(map(search.are_equal, one.inputs, operands)) for operands in orders
+    )
+
+
 def _pairs(search: Search) -> Iterator[tuple[Op, Op]]:
-    """The maxima and minima that are taken of the same values."""
+    """The maxima and minima that are taken of the same values, the earlier one first."""
     waiting: dict[tuple, list[Op]] = {}
     for op in search.program.ops:
-        if op.name not in (*_OPPOSITES, *_OPPOSITES.values()) or not _is_on_whole_groups(
-            search, op
-        ):
-            continue
-        origins = (
-            search.before(x, lambda op: op.record.only_moves or op.name == "gather")
-            for x in op.inputs
-        )
-        alike = waiting.setdefault((frozenset(origins), op.signature), [])
-        for other in alike:
-            is_opposite = (
-                _OPPOSITES.get(op.name) == other.name or _OPPOSITES.get(other.name) == op.name
-            )
-            orders = (other.inputs, other.inputs[::-1])
-            if is_opposite and any(all(map(search.are_equal, op.inputs, xs)) for xs in orders):
-                alike.remove(other)
-                yield other, op
-                break
-        else:
-            alike.append(op)
+        if op.name in _OPPOSITES and _is_on_whole_groups(search, op):
+            # Only operations on parts of the same values need to be compared.
+            origins = frozenset(search.before(value, only_picks) for value in op.inputs)
+            alike = waiting.setdefault((origins, op.signature), [])
+            if earlier := next((x for x in alike if _are_opposites(search, x, op)), None):
+                alike.remove(earlier)
+                yield earlier, op
+            else:
+                alike.append(op)
 
 
 def _maxmin(search: Search, first: Op, second: Op) -> dict[Value, list[Op]]:

@@ -115,7 +115,7 @@ class Search:
         if first.fill is not None:
             return (first.fill, first.shape) == (second.fill, second.shape)
         one, other = self.producer(first), self.producer(second)
-        if not (one and other) or (first in self.data and not _only_picks(one)):
+        if not (one and other) or (first in self.data and not only_picks(one)):
             return False
         return (
             (one.primitive, one.signature) == (other.primitive, other.signature)
@@ -134,5 +134,6 @@ def is_cast(op: Op) -> bool:
     )
 
 
-def _only_picks(op: Op) -> bool:
+def only_picks(op: Op) -> bool:
+    """Whether the operation only moves entries, or looks them up."""
     return op.record.only_moves or op.name == "gather"

@@ -13,7 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 import lipmargin
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 from lipmargin.training import models
 from lipmargin.training.config import check_signature
 from lipmargin.training.weights import Variables

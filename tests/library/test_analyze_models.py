@@ -15,7 +15,7 @@ from oracles import mlp, mlp_kernels, normal
 import lipmargin
 from lipmargin.analysis import passes
 from lipmargin.lipschitz.pairs import ClassPairs
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 
 KERNELS, X, LABELS = mlp_kernels(6, 8, 3), normal(7, 64, 6), np.arange(64) % 3
 

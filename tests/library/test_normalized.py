@@ -9,7 +9,7 @@ from architectures import EYE, rms_norm
 from oracles import group, holds, normal, spectral
 
 import lipmargin
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 
 KEY, X = jax.random.key(0), normal(0, 2, 3, 4)
 TOKENS, LENGTHS = np.arange(10).reshape(2, 5) % 7, np.array([5, 3])

@@ -9,7 +9,7 @@ from architectures import EYE
 from oracles import Compilations, group, holds, mlp, normal, spectral, unrolled
 
 import lipmargin
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 
 X = np.ones((2, 4), np.float32)
 

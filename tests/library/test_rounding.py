@@ -14,7 +14,7 @@ import lipmargin
 from lipmargin.bounds import rounding
 from lipmargin.bounds.rounding import arrays, code, theta
 from lipmargin.classification import Examples, LogitShape, Stream
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 from lipmargin.network.measurement import measure_network
 from lipmargin.network.weights import read_reference
 from lipmargin.norms import intervals

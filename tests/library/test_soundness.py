@@ -11,7 +11,7 @@ from architectures import ACTIVATIONS, EYE, OPERATIONS, SHAPE, random_network
 from oracles import normal
 
 import lipmargin
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 from lipmargin.tracing import activations, primitives
 from lipmargin.tracing.flattening import trace
 from lipmargin.tracing.records import Linearity, Record

@@ -10,7 +10,7 @@ from oracles import mlp, mlp_kernels, normal, spectral
 
 import lipmargin
 from lipmargin.lipschitz import constant, local, pairs
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 
 
 def radii(model, params, x, labels, tight=False):

@@ -15,7 +15,7 @@ from oracles import normal, spectral, steepest_slope, unrolled
 import lipmargin
 from lipmargin import lipschitz_constant
 from lipmargin.lipschitz import linearization
-from lipmargin.network.graph import read_network
+from lipmargin.network.building import read_network
 
 WIDTH = 6
 
