@@ -43,7 +43,7 @@ class _Side(NamedTuple):
     """One for each group."""
 
 
-class _State(NamedTuple):
+class _Ascent(NamedTuple):
     """For each of the relaxation's `unknowns`."""
 
     forward: list[_Side]
@@ -74,7 +74,7 @@ def _updated(
     return _Side(ahead / _lengths(unknown, ahead), growth * side.lengths + floor)
 
 
-def _scalings(state: _State) -> list[np.ndarray]:
+def _scalings(state: _Ascent) -> list[np.ndarray]:
     """Each operation's D, then the input's and the output's."""
     roots = ([np.sqrt(np.asarray(side.lengths)) for side in sides] for sides in state)
     *inner, (at_output, at_input) = zip(*roots, strict=True)
@@ -83,8 +83,8 @@ def _scalings(state: _State) -> list[np.ndarray]:
 
 @functools.partial(backend.jit_without_tuning, static_argnums=0, donate_argnums=2)
 def _sweep(
-    relaxation: Relaxation, constants: Sequence[Constants], state: _State, momentum: float
-) -> _State:
+    relaxation: Relaxation, constants: Sequence[Constants], state: _Ascent, momentum: float
+) -> _Ascent:
     forward, backward = list(state.forward), list(state.backward)
     gain = state.backward[-1].lengths.reshape(())
 
@@ -102,10 +102,10 @@ def _sweep(
     going_backward = functools.partial(respond, backward, forward)
     dx = relaxation.backward(constants, forward[-1].directions, going_backward)
     backward[-1] = _updated(whole, backward[-1], dx, gain, momentum)
-    return _State(forward, backward)
+    return _Ascent(forward, backward)
 
 
-def _start(relaxation: Relaxation) -> _State:
+def _start(relaxation: Relaxation) -> _Ascent:
     rng, unknowns = np.random.default_rng(0), relaxation.unknowns
     entries = sum(math.prod(slot.shape) for u in unknowns for slot in (u.z, u.w))
     columns = min(max(_MOST_ENTRIES // entries, 2), _MOST_COLUMNS)
@@ -117,7 +117,7 @@ def _start(relaxation: Relaxation) -> _State:
         directions /= math.sqrt(columns * math.prod(joint))
         return _Side(*jax.device_put((directions, lengths)))
 
-    return _State([side(u, u.z.shape) for u in unknowns], [side(u, u.w.shape) for u in unknowns])
+    return _Ascent([side(u, u.z.shape) for u in unknowns], [side(u, u.w.shape) for u in unknowns])
 
 
 def improving(relaxation: Relaxation, constants: Sequence[Constants]) -> Iterator[list[np.ndarray]]:

@@ -14,7 +14,7 @@ from lipmargin.network.model import Model
 from lipmargin.network.weights import replicated
 
 
-class Predictions(NamedTuple):
+class BatchOutputs(NamedTuple):
     """The arguments of `update` that describe a batch."""
 
     outputs: jax.Array
@@ -23,7 +23,7 @@ class Predictions(NamedTuple):
 
 
 def margin_entries(
-    model: Model, batch: Predictions, gamma: ArrayLike | None, axis_name: Hashable | None
+    model: Model, batch: BatchOutputs, gamma: ArrayLike | None, axis_name: Hashable | None
 ) -> rows.Row:
     """`error`, the margins' quantiles, `gamma` and `ramp_loss`, as a `Report` would count them.
 

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike
 
 from lipmargin.classification import to_numpy
 from lipmargin.monitoring import tracking
-from lipmargin.monitoring.margins import Predictions
-from lipmargin.monitoring.row import Row, Scalars, Settings, observe
+from lipmargin.monitoring.margins import BatchOutputs
+from lipmargin.monitoring.row import Row, RowScalars, RowSettings, observe
 from lipmargin.monitoring.tracking import MonitorState
 from lipmargin.network.building import read_network
 from lipmargin.network.graph import Network, UnsupportedOperation
@@ -46,7 +46,7 @@ class Monitor(NamedTuple):
     update: _Update
 
 
-class _Reader:
+class _FreshReader:
     """Reads a model's network, and does so anew whenever the answer could have changed.
 
     What a function closes over can change between calls, and only tracing it shows that. So a
@@ -131,11 +131,11 @@ def monitor(
     if gamma is not None and not gamma > 0:
         raise ValueError(f"gamma must be positive, but is {gamma}.")
     _check_steps(steps)
-    read = _Reader(apply_fn, example)
+    read = _FreshReader(apply_fn, example)
     axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
-    settings = Settings(float(delta), steps, axis_name)
+    settings = RowSettings(float(delta), steps, axis_name)
     # As an integer, n could overflow int32.
-    scalars = Scalars(None if n is None else n * 1.0, data_norm, gamma)
+    scalars = RowScalars(None if n is None else n * 1.0, data_norm, gamma)
 
     def init(params: PyTree, reference: PyTree = None) -> MonitorState:
         """Finds each layer's top singular vector, for `update` to start from.
@@ -193,7 +193,7 @@ def monitor(
         batch = None
         if logits is not None and labels is not None:
             counts = None if mask is None else _as_array(mask)
-            batch = Predictions(_as_array(logits), _as_array(labels), counts)
+            batch = BatchOutputs(_as_array(logits), _as_array(labels), counts)
         network, weights = read(params)
         return observe(network, settings, scalars, state, weights, batch)
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from lipmargin.bounds import rows, theorem
 from lipmargin.classification import LogitShape
 from lipmargin.monitoring import tracking
-from lipmargin.monitoring.margins import Predictions, margin_entries
+from lipmargin.monitoring.margins import BatchOutputs, margin_entries
 from lipmargin.monitoring.tracking import MonitorState
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Totals
@@ -21,7 +21,7 @@ Row = dict[str, jax.Array]
 """Float32 scalars by name."""
 
 
-class Settings(NamedTuple):
+class RowSettings(NamedTuple):
     """The arguments of `monitor` that decide which code runs."""
 
     delta: float
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     axis_name: Hashable | None
 
 
-class Scalars(NamedTuple):
+class RowScalars(NamedTuple):
     """The arguments of `monitor` that only go into formulas, and may be traced."""
 
     n: ArrayLike | None
@@ -40,11 +40,11 @@ class Scalars(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def observe(
     network: Network,
-    settings: Settings,
-    scalars: Scalars,
+    settings: RowSettings,
+    scalars: RowScalars,
     state: MonitorState,
     weights: Weights,
-    batch: Predictions | None,
+    batch: BatchOutputs | None,
 ) -> tuple[MonitorState, Row]:
     """The next state, and every entry that the arguments and the model allow."""
     state, layers, totals = tracking.estimate(network, weights, state, settings.steps)
@@ -63,7 +63,7 @@ def _total_entries(
     weights: Weights,
     totals: Totals,
     row: rows.Row,
-    scalars: Scalars,
+    scalars: RowScalars,
     delta: float,
 ) -> rows.Row:
     """The entries that need a Lipschitz constant, given the `row` of those that do not."""

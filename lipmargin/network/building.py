@@ -47,8 +47,11 @@ def _bounded(read: dict[Value, Step], given: Iterable[Value]) -> set[Value]:
 @functools.lru_cache(64)
 def _network(model: Model) -> Network:
     read = _read_steps(model)
-    nodes = (max(len(step.inputs) - 1, bool(step.layer or step.biases)) for step in read.values())
-    if sum(nodes) > MAX_STEPS:
+    joins = sum(len(step.inputs[1:]) for step in read.values())
+    others = [
+        step for step in read.values() if len(step.inputs) < 2 and (step.layer or step.biases)
+    ]
+    if joins + len(others) > MAX_STEPS:
         raise ValueError(
             f"The model has over {MAX_STEPS:,} layers, constants and joins, which is more than "
             "lipmargin takes. Measure it on shorter sequences."

@@ -19,7 +19,7 @@ from lipmargin.tracing.program import Op, Value
 from lipmargin.tracing.replay import Evaluation
 
 
-class _Affine(NamedTuple):
+class _ScaleOrShift(NamedTuple):
     """A `mul`, `div`, `add` or `sub` by a constant that varies only along some axes."""
 
     name: str
@@ -66,8 +66,8 @@ class TrainedLayer:
     input: Value
     output: Value
     unit_axes: tuple[int, ...]
-    input_scale: _Affine | None = None
-    tail: tuple[_Affine, ...] = ()
+    input_scale: _ScaleOrShift | None = None
+    tail: tuple[_ScaleOrShift, ...] = ()
 
     @property
     def name(self) -> str:
@@ -127,7 +127,7 @@ def _with_input_scale(layer: TrainedLayer, channel_axes: tuple[int, ...]) -> Tra
     varying = axes.varying_after_reshape(value, layer.input, model.varying_axes(scale))
     if not varying or not varying <= set(channel_axes):
         return layer
-    folded = _Affine(op.name, scale, layer.input.shape, channel_axes)
+    folded = _ScaleOrShift(op.name, scale, layer.input.shape, channel_axes)
     return dataclasses.replace(layer, input=x, input_scale=folded)
 
 
@@ -253,7 +253,7 @@ def _extended(layer: TrainedLayer, op: Op) -> TrainedLayer | None:
         is_weight = constant in model.learned or (constant in model.captured and varying)
         if not (is_weight and (is_first or op.name in ("mul", "add")) and varying <= {*unit_axes}):
             return None
-        part = _Affine(op.name, constant, output.shape, unit_axes)
+        part = _ScaleOrShift(op.name, constant, output.shape, unit_axes)
         if part.is_scale and layer.op.name == activations.LEAKY_RELU.name:
             return None  # The kernel of a slope does not reach the positive inputs.
         return dataclasses.replace(layer, output=output, tail=(*layer.tail, part))

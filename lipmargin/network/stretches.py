@@ -25,14 +25,14 @@ from lipmargin.tracing.program import Op, Program, Value, excerpt, operands_of
 from lipmargin.tracing.records import Linearity
 
 
-class _Chain(NamedTuple):
+class _Pieces(NamedTuple):
     """A stretch so far, while the product of its pieces' gains is still its norm."""
 
     has_grown: bool = False
     has_shrunk: bool = False
     is_uniform: bool = True
 
-    def then(self, op: Op, before: Value, after: Value) -> "_Chain | None":
+    def then(self, op: Op, before: Value, after: Value) -> "_Pieces | None":
         """Pieces that scale all that they keep alike may shrink a value, and then grow it.
 
         Any other piece must be the only one that does more than rearrange and rescale.
@@ -46,10 +46,10 @@ class _Chain(NamedTuple):
             is_uniform = rule.is_uniform
         if not is_uniform:
             broadcasts = grows and op.record.is_elementwise
-            return _Chain(grows, shrinks, False) if self == _Chain() and not broadcasts else None
+            return _Pieces(grows, shrinks, False) if self == _Pieces() and not broadcasts else None
         if (shrinks and self.has_grown) or ((grows or shrinks) and not self.is_uniform):
             return None
-        return _Chain(self.has_grown or grows, self.has_shrunk or shrinks, self.is_uniform)
+        return _Pieces(self.has_grown or grows, self.has_shrunk or shrinks, self.is_uniform)
 
 
 @functools.lru_cache(256)
@@ -91,14 +91,14 @@ class Stretches:
         # The continuous inputs are one vector, so a stretch may start from several of them.
         inputs = model.continuous_inputs
         self._origin = dict.fromkeys(inputs, inputs[0]) if inputs else {}
-        self._chains: dict[Value, _Chain | None] = {}
+        self._pieces: dict[Value, _Pieces | None] = {}
         for op in model.program.ops:
             inputs = [value for value in op.inputs if value in model.moving]
             if self._have_one_origin(inputs) and is_linear(model, op):
-                so_far = self._chains.get(inputs[0], _Chain()) if len(inputs) == 1 else None
+                so_far = self._pieces.get(inputs[0], _Pieces()) if len(inputs) == 1 else None
                 for output in (x for x in op.outputs if x not in layer_outputs):
                     self._origin[output] = self._origin.get(inputs[0], inputs[0])
-                    self._chains[output] = so_far and so_far.then(op, inputs[0], output)
+                    self._pieces[output] = so_far and so_far.then(op, inputs[0], output)
 
     def _have_one_origin(self, values: Sequence[Value]) -> bool:
         return len({self._origin.get(value, value) for value in values}) == 1
@@ -125,17 +125,19 @@ class Stretches:
         )
 
     def _from_origin(self, op: Op, ends: Sequence[Value]) -> Step:
-        ops = self._model.program.leading_to(ends, lambda value: value not in self._chains)
+        ops = self._model.program.leading_to(ends, lambda value: value not in self._pieces)
         read = dict.fromkeys((*operands_of(ops), *ends))
-        starts = [x for x in read if x in self._model.moving and x not in self._chains]
+        starts = [x for x in read if x in self._model.moving and x not in self._pieces]
         return self._whole(op, ops, starts, ends)
 
     def step(self, op: Op, output: Value) -> Step:
         """The step that ends in this output, which no trained layer gives."""
         step = steps.of_operation(self._model, op, output)
-        if output in self._chains and self._chains[output] is None:
+        if output in self._pieces and self._pieces[output] is None:
             # A last piece that only rearranges or rescales loses nothing as a step of its own.
-            is_apart = len(step.inputs) == 1 and _Chain().then(op, *step.inputs, output) == _Chain()
+            is_apart = (
+                len(step.inputs) == 1 and _Pieces().then(op, *step.inputs, output) == _Pieces()
+            )
             return step if is_apart else self._from_origin(op, [output])
         if step.obstacle and is_linear(self._model, op):
             return self._whole(op, [op], list(dict.fromkeys(step.inputs)), [output])

@@ -64,7 +64,7 @@ class _Recurrence(NamedTuple):
     coefficients: jax.Array
 
 
-class _Progress(NamedTuple):
+class _Standing(NamedTuple):
     """Where each layer stands.
 
     Attributes:
@@ -82,17 +82,17 @@ class _Progress(NamedTuple):
     upper: jax.Array
 
     @classmethod
-    def start(cls, exponent: jax.Array) -> "_Progress":
+    def start(cls, exponent: jax.Array) -> "_Standing":
         steps, zeros = jnp.zeros_like(exponent), jnp.zeros(exponent.shape, jnp.float32)
         return cls(steps, steps + _FIRST_STEPS, exponent, lower=zeros, upper=zeros + jnp.inf)
 
 
-class _Search(NamedTuple):
+class _Round(NamedTuple):
     """What one round hands to the next."""
 
     rounds: jax.Array
     recurrences: list[_Recurrence]
-    progress: _Progress
+    progress: _Standing
 
 
 def _first_recurrence(operator: Operator, randomness: jax.Array, max_steps: int) -> _Recurrence:
@@ -107,7 +107,7 @@ def _advance(
     beginning: _Recurrence,
     weights: OperatorWeights,
     recurrence: _Recurrence,
-    progress: _Progress,
+    progress: _Standing,
 ) -> _Recurrence:
     """One layer's steps in one round. A layer without steps so far starts from `beginning`."""
     first, second = from_smaller_side(operator, weights)
@@ -145,7 +145,7 @@ def _log_polynomial(coefficients: jax.Array, steps: jax.Array, values: jax.Array
     return lax.fori_loop(0, steps.max(), absorb, (jnp.ones_like(values), jnp.zeros_like(values)))[1]
 
 
-def _review(goals: _Goals, coefficients: jax.Array, progress: _Progress) -> _Progress:
+def _review(goals: _Goals, coefficients: jax.Array, progress: _Standing) -> _Standing:
     """The ends after this round, and the steps of the next."""
     steps, first_alpha = progress.until, coefficients[:, 1, 0]
     base = jnp.maximum(progress.lower, first_alpha)[:, None]
@@ -166,10 +166,10 @@ def _review(goals: _Goals, coefficients: jax.Array, progress: _Progress) -> _Pro
     broken = ~jnp.isfinite(coefficients[jnp.arange(len(steps)), steps].sum(axis=1))
     until = jnp.where(broken | (upper <= wanted), steps, until)
     lower, upper = jnp.where(broken, jnp.nan, lower), jnp.where(broken, jnp.nan, upper)
-    return _Progress(steps, until, progress.exponent, lower, upper)
+    return _Standing(steps, until, progress.exponent, lower, upper)
 
 
-def _rescaled(progress: _Progress, first_alpha: jax.Array, may_restart: jax.Array) -> _Progress:
+def _rescaled(progress: _Standing, first_alpha: jax.Array, may_restart: jax.Array) -> _Standing:
     """Restarts at another scale the layers whose squares might leave float32's range.
 
     If no scale helps, a layer is zero, or it has no norm and gets NaN.
@@ -180,7 +180,7 @@ def _rescaled(progress: _Progress, first_alpha: jax.Array, may_restart: jax.Arra
     is_zero = (first_alpha == 0) & (progress.exponent == _LARGEST_EXPONENT)
     end = jnp.where(is_zero, 0, jnp.nan)
     given_up = progress._replace(until=progress.steps, lower=end, upper=end)
-    otherwise = _select(may_restart, _Progress.start(exponent), given_up)
+    otherwise = _select(may_restart, _Standing.start(exponent), given_up)
     return _select(jnp.abs(bits) < 16, progress, otherwise)
 
 
@@ -190,14 +190,14 @@ def _select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
 
 def _search(
     stacks: Sequence[Stack], goals: _Goals, randomness: jax.Array, skip: jax.Array
-) -> _Progress:
+) -> _Standing:
     """Runs rounds until every layer is done. Layers marked in `skip` take no steps."""
     beginnings = [_first_recurrence(s.operator, randomness, goals.max_steps.max()) for s in stacks]
 
-    def without_skipped(progress: _Progress) -> _Progress:
+    def without_skipped(progress: _Standing) -> _Standing:
         return progress._replace(until=jnp.where(skip, progress.steps, progress.until))
 
-    def one_round(search: _Search) -> _Search:
+    def one_round(search: _Round) -> _Round:
         by_stack = split(search.progress, search.recurrences)
         recurrences = [
             over(functools.partial(_advance, operator, beginning), weights, *own, in_turn=True)
@@ -208,17 +208,17 @@ def _search(
         coefficients = join([recurrence.coefficients for recurrence in recurrences])
         progress = _review(goals, coefficients, search.progress)
         progress = _rescaled(progress, coefficients[:, 1, 0], search.rounds < _RESCALING_ROUNDS)
-        return _Search(search.rounds + 1, recurrences, without_skipped(progress))
+        return _Round(search.rounds + 1, recurrences, without_skipped(progress))
 
-    def is_unfinished(search: _Search) -> jax.Array:
+    def is_unfinished(search: _Round) -> jax.Array:
         return jnp.any(search.progress.steps < search.progress.until)
 
     blank = [
         _Recurrence._make(jnp.zeros((stack.depth, *x.shape), x.dtype) for x in beginning)
         for stack, beginning in zip(stacks, beginnings, strict=True)
     ]
-    progress = without_skipped(_Progress.start(jnp.zeros(skip.shape, jnp.int32)))
-    return lax.while_loop(is_unfinished, one_round, _Search(jnp.int32(0), blank, progress)).progress
+    progress = without_skipped(_Standing.start(jnp.zeros(skip.shape, jnp.int32)))
+    return lax.while_loop(is_unfinished, one_round, _Round(jnp.int32(0), blank, progress)).progress
 
 
 def _intervals(

@@ -13,7 +13,7 @@ import lipmargin
 from lipmargin import files, runs
 from lipmargin.runs import folder_format
 from lipmargin.training import checkpoints, settings
-from lipmargin.training.jobs import Job, Plan
+from lipmargin.training.jobs import Job, RunPlan
 
 _SUBFOLDERS = ("checkpoints", "weights", "reports", "tensorboard")
 _FIGURE_FILES = ("run.png", "run.pdf", "run.csv")
@@ -37,7 +37,7 @@ def locked(lock: Path) -> Iterator[None]:
         yield
 
 
-def inspect(path: Path, plan: Plan) -> runs.Run | None:
+def inspect(path: Path, plan: RunPlan) -> runs.Run | None:
     """The run in `path` that `plan` goes on with, or None if it starts anew. It writes nothing.
 
     Raises:
@@ -104,7 +104,7 @@ def _has_begun(path: Path) -> bool:
     )
 
 
-def _check_same_run(run: runs.Run, plan: Plan) -> None:
+def _check_same_run(run: runs.Run, plan: RunPlan) -> None:
     changes = settings.differences(run.config, plan.settings)
     if plan.config.epochs > run.config["epochs"]:
         del changes["epochs"]
@@ -115,7 +115,7 @@ def _check_same_run(run: runs.Run, plan: Plan) -> None:
         raise ValueError(f"{run.path} holds another run: {', '.join(reasons)}; use a new workdir")
 
 
-def _check_room_to_start(path: Path, plan: Plan) -> None:
+def _check_room_to_start(path: Path, plan: RunPlan) -> None:
     taken = [*_reports(path).values()]
     for kind in ("checkpoints", "weights"):
         taken += checkpoints.numbered(path, kind).values()
@@ -129,7 +129,7 @@ def _check_room_to_start(path: Path, plan: Plan) -> None:
         raise files.in_the_way(taken[0])
 
 
-def _is_a_start_cut_short(path: Path, plan: Plan) -> bool:
+def _is_a_start_cut_short(path: Path, plan: RunPlan) -> bool:
     """Such a start leaves this very config, and perhaps its mask of corrupted labels."""
     try:
         if json.loads((path / "config.json").read_bytes()) != plan.settings:

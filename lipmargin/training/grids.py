@@ -14,7 +14,7 @@ from lipmargin import runs
 from lipmargin.runs import folder_format
 from lipmargin.training import settings
 from lipmargin.training.config import ConfigLike, checked
-from lipmargin.training.jobs import Plan, data_key
+from lipmargin.training.jobs import RunPlan, data_key
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 255  # Bytes, on the usual file systems.
@@ -93,7 +93,7 @@ class EarlierRuns:
         }
         self._indices: dict[tuple[str, ...], dict[str, Path]] = {}
 
-    def folder_of(self, point: Point, plan: Plan) -> Path:
+    def folder_of(self, point: Point, plan: RunPlan) -> Path:
         """The folder that already holds this very run, or else the point's own."""
         if runs.is_run(point.path):
             return point.path

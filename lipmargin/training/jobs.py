@@ -26,7 +26,7 @@ from lipmargin.training.step import Recipe, Scalars, TrainingStep
 _shared_step: Callable[..., TrainingStep] = functools.lru_cache(64)(TrainingStep)
 
 
-class Plan(NamedTuple):
+class RunPlan(NamedTuple):
     """What a run will do. Making one raises whatever would stop the run from starting.
 
     Attributes:
@@ -70,7 +70,7 @@ class Job:
         scalars: the numbers that the compiled functions take.
     """
 
-    plan: Plan
+    plan: RunPlan
     data: datasets.Dataset
     step: TrainingStep
     feed: Feed
@@ -104,7 +104,7 @@ class JobBuilder:
         self._placed: dict[Mesh, jax.Array | None] = {}
         self._recipes: dict[Hashable, Recipe] = {}
 
-    def plan(self, config: ConfigDict) -> Plan:
+    def plan(self, config: ConfigDict) -> RunPlan:
         """The plan for a checked config. It traces the user's functions, and compiles nothing."""
         data, watched = self._load(config), settings.WatchedConfig(config)
         n, shape = len(data.x_train), data.x_train.shape[1:]
@@ -122,7 +122,9 @@ class JobBuilder:
             checksums["params"] = _checksum(*(x.tobytes() for x in jax.tree.leaves(initial)))
         if recipe.frozen:
             checksums["frozen"] = _checksum(repr(sorted(recipe.frozen)).encode())
-        return Plan(config, classifier, recipe, batching, read | watched.read, initial, checksums)
+        return RunPlan(
+            config, classifier, recipe, batching, read | watched.read, initial, checksums
+        )
 
     def _recipe(
         self, config: ConfigDict, classifier: Classifier, batching: Batching
@@ -156,7 +158,7 @@ class JobBuilder:
             plan = self.plan(config)
         return self.job_of(plan, mesh, monitored=monitored)
 
-    def job_of(self, plan: Plan, mesh: Mesh | None = None, *, monitored: bool = True) -> Job:
+    def job_of(self, plan: RunPlan, mesh: Mesh | None = None, *, monitored: bool = True) -> Job:
         """Puts a plan's data on `mesh`, or on all devices. Every process of a job must call it."""
         config, mesh = plan.config, mesh or devices.make_mesh()
         with self._lock:

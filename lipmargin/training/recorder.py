@@ -10,7 +10,7 @@ from lipmargin import runs
 from lipmargin.training import checkpoints, weights
 from lipmargin.training.callbacks import Messenger
 from lipmargin.training.display import Progress, TensorBoard
-from lipmargin.training.jobs import Plan
+from lipmargin.training.jobs import RunPlan
 from lipmargin.training.loop import Loop
 from lipmargin.training.step import State
 
@@ -30,7 +30,7 @@ class Recorder:
     def __init__(
         self,
         writer: runs.RunWriter,
-        plan: Plan,
+        plan: RunPlan,
         loop: Loop,
         progress: Progress,
         messenger: Messenger,

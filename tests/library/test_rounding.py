@@ -111,7 +111,7 @@ def rounded_coarsely(apply_fn, params, x, y):
     """The names of the arrays that are rounded, the rounded `params`, and theta as a function."""
     plan, _, network, weights, measured = plan_for(apply_fn, params, (x, y))
     places = theta.roundable(network)
-    terms = theta.Terms.of(network, places)
+    terms = theta.ThetaTerms.of(network, places)
     rounded = plan._with(
         {
             i: arrays.rounded(np.asarray(w), arrays.zeros_like(w), 0.125).array

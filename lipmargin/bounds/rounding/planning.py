@@ -113,7 +113,7 @@ class Plan:
         if not places:
             return []
         options = {place: search.Options(self._message.trained[place]) for place in places}
-        terms = theta.Terms.of(self._network, places)
+        terms = theta.ThetaTerms.of(self._network, places)
         carrier = theta.Theta(terms, self._weights, measured)
         pilot = self._pilot(carrier, options, stream)
         chosen = search.best_steps(options, pilot, self._bound(self._exact_parts, 0, 1), stream.n)

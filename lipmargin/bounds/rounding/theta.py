@@ -77,7 +77,7 @@ def _constants(network: Network, step: Step) -> list[Value]:
     return [*step.layer.constants, *own] if isinstance(step.layer, FrozenLayer) else own
 
 
-class Terms(NamedTuple):
+class ThetaTerms(NamedTuple):
     """The terms of theta that some arrays can make nonzero. It is a static argument of `jit`.
 
     Attributes:
@@ -93,7 +93,7 @@ class Terms(NamedTuple):
     arrays: tuple[frozenset[int], ...]
 
     @classmethod
-    def of(cls, network: Network, places: Collection[int]) -> "Terms":
+    def of(cls, network: Network, places: Collection[int]) -> "ThetaTerms":
         """The terms for the arrays at these `roundable` places."""
         model = network.model
         place_of = {model.params[i]: i for i in places}
@@ -135,7 +135,9 @@ class Theta:
         terms: As given.
     """
 
-    def __init__(self, terms: Terms, weights: Weights, measured: measurement.Measurement) -> None:
+    def __init__(
+        self, terms: ThetaTerms, weights: Weights, measured: measurement.Measurement
+    ) -> None:
         network, self.terms = terms.network, terms
         self._kernels = jax.device_get(measurement.compiled_kernels(network, weights))
         self._biases = jax.device_get(_bias_arrays(terms, weights))
@@ -192,7 +194,7 @@ class Theta:
 
 @functools.partial(jax.jit, static_argnums=0)
 def margins_and_norms(
-    terms: Terms, weights: Weights, leaves: list[jax.Array], labels: jax.Array
+    terms: ThetaTerms, weights: Weights, leaves: list[jax.Array], labels: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """One forward pass.
 
@@ -219,7 +221,7 @@ def margins_and_norms(
 
 
 def margin_losses(
-    terms: Terms,
+    terms: ThetaTerms,
     rounded: Weights,
     coefficients: jax.Array,
     leaves: list[jax.Array],
@@ -240,7 +242,7 @@ def _losses(
 
 
 @functools.partial(backend.jit_without_tuning, static_argnums=0)
-def _bias_arrays(terms: Terms, weights: Weights) -> list[jax.Array]:
+def _bias_arrays(terms: ThetaTerms, weights: Weights) -> list[jax.Array]:
     values = terms.network.model.evaluation(weights)
     return [terms.network.biases[i].array(values) for i in terms.biases]
 
@@ -249,7 +251,7 @@ _gains = backend.jit_without_tuning(gains, static_argnums=0)
 
 
 def _gains_to_margin(
-    terms: Terms, weights: Weights, measured: measurement.Measurement
+    terms: ThetaTerms, weights: Weights, measured: measurement.Measurement
 ) -> np.ndarray:
     """For each term, all that multiplies the norms of the change and of the input."""
     network, model = terms.network, terms.network.model
