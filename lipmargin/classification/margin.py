@@ -87,11 +87,10 @@ def _margins(logits: jax.Array, labels: jax.Array) -> jax.Array:
     # Masks stand in for indexing, which explicitly sharded logits would not allow.
     classes = jnp.arange(logits.shape[-1], dtype=indices.dtype)
     is_own = indices[..., None] == jnp.expand_dims(classes, range(indices.ndim))
-    own = jnp.sum(jnp.where(is_own, logits, 0), axis=-1)
+    # On a CPU a maximum may pass over NaN, so the sum for the label's logit takes in any NaN.
+    own = jnp.sum(jnp.where(is_own | jnp.isnan(logits), logits, 0), axis=-1)
     rival = jnp.max(jnp.where(is_own, -jnp.inf, logits), axis=-1)
-    # On a CPU a maximum may pass over NaN, so NaN is looked for apart.
-    is_valid = jnp.any(is_own, axis=-1) & ~jnp.any(jnp.isnan(logits), axis=-1)
-    return jnp.where(is_valid, own - rival, np.nan)
+    return jnp.where((indices >= 0) & (indices < len(classes)), own - rival, np.nan)
 
 
 def _class_indices(labels: jax.Array, logits_shape: tuple[int, ...]) -> jax.Array:

@@ -96,14 +96,15 @@ class Model(Roles):
 
         Args:
             weights: The model's arrays.
-            leaves: The arrays of one batch of `batch_size`. Constants do not need them.
+            leaves: The arrays of one batch of `batch_size`, or of many along a further leading
+                axis. Constants do not need them.
             shifts: If given, an array for each of the `sources`, of its shape, to add to it.
         """
-        given = self._given(weights, leaves)
-        unmoved = Evaluation(self.program, given)
+        given, binder = self._given(weights, leaves), replay.for_many_batches(replay.bind_precisely)
+        unmoved = Evaluation(self.program, given, binder)
         for source, shift in zip(self.sources, shifts, strict=False):
             given[source] = unmoved[source].astype(shift.dtype) + shift
-        return Evaluation(self.program, given)
+        return Evaluation(self.program, given, binder)
 
     def compact(self, values: Evaluation, constant: Value) -> jax.Array:
         """A constant in float32, with size 1 along the axes where it is only repeated."""
@@ -150,20 +151,30 @@ class Model(Roles):
                 return self.places.get(value, Place()).rows(array, size)[: 1 if copies else size]
             return array.reshape(1, -1)
 
-        def of_one_batch(leaves: list[jax.Array], shifts: list[jax.Array]) -> list[jax.Array]:
-            if as_run:
-                values = Evaluation(self.traced, self._given(weights, leaves), replay.bind)
-            else:
-                pairs = zip(self.sources, shifts, strict=False)
-                shaped = [self.places.get(x, Place()).from_rows(s, x.shape) for x, s in pairs]
-                values = self.evaluation(weights, leaves, shaped)
-            return [rows(value, values[value]) for value in wanted]
+        def shaped(source: Value, shift: jax.Array) -> jax.Array:
+            place = self.places.get(source, Place())
+            return jax.vmap(lambda rows: place.from_rows(rows, source.shape))(grouped(shift))
 
-        batches = list(map(grouped, leaves)), list(map(grouped, shifts))
-        if self.hidden_bits == math.inf:  # It calls code outside JAX, which `vmap` may not take.
-            results = jax.lax.map(lambda batch: of_one_batch(*batch), batches)
-        else:
-            results = jax.vmap(of_one_batch)(*batches)
+        def computed(batches: tuple[list[jax.Array], list[jax.Array]]) -> list[jax.Array]:
+            """The wanted values for one batch, or for many along a leading axis."""
+            if as_run:
+                binder = replay.for_many_batches(replay.bind)
+                values = Evaluation(self.traced, self._given(weights, batches[0]), binder)
+            else:
+                values = self.evaluation(weights, *batches)
+            return [values[value] for value in wanted]
+
+        def of_each_batch(value: Value, array: jax.Array) -> jax.Array:
+            if array.ndim == len(value.shape):  # It does not depend on the batch.
+                array = jnp.broadcast_to(array, (len(batches[0][0]), *value.shape))
+            return jax.vmap(functools.partial(rows, value))(array)
+
+        batches = list(map(grouped, leaves)), list(map(shaped, self.sources, shifts))
+        # Code outside JAX may not take `vmap`.
+        arrays = (
+            jax.lax.map(computed, batches) if self.hidden_bits == math.inf else computed(batches)
+        )
+        results = map(of_each_batch, wanted, arrays)
         return [result.reshape(len(leaves[0]), -1) for result in results]
 
     def logits(

@@ -176,5 +176,5 @@ def group_norm(kernel: ArrayLike, reference: ArrayLike | None = None) -> jax.Arr
         if reference.shape != kernel.shape:
             raise ValueError(f"The reference has shape {reference.shape}, not {kernel.shape}.")
         kernel -= reference
-    kernel, scale = scaling.rescaled(kernel)
-    return dense(kernel).group_norm(kernel) / scale
+    scale = scaling.unit_scale(kernel)
+    return dense(kernel).group_norm(kernel * scale) / scale

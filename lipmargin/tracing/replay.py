@@ -1,5 +1,6 @@
 """Runs a program in JAX, as the real-valued function that it denotes or just as it was traced."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lipmargin.tracing import axes
 from lipmargin.tracing.program import Op, Program, Value
 
 Binder = Callable[..., Sequence[jax.Array]]
@@ -98,6 +100,27 @@ def bind_precisely(op: Op, *arrays: jax.Array) -> Sequence[jax.Array]:
     binder = bind if is_opaque else _SPECIAL_BINDERS.get(op.name, bind)
     outputs = binder(op, *map(_typed, arrays, dtypes), **_precise_settings(op))
     return [_typed(array, widened(x.dtype)) for array, x in zip(outputs, op.outputs, strict=True)]
+
+
+def for_many_batches(binder: Binder) -> Binder:
+    """A binder that maps over one more leading axis, in those operands that have it.
+
+    `vmap` over a whole program would give pooling that axis too. A CPU then no longer fuses it
+    with the convolution before, and takes twice as long. So pooling joins it to its first axis.
+    """
+
+    def bind_many(op: Op, *arrays: jax.Array) -> Sequence[jax.Array]:
+        pairs = zip(arrays, op.inputs, strict=True)
+        mapped = [0 if array.ndim > len(value.shape) else None for array, value in pairs]
+        if 0 not in mapped:
+            return binder(op, *arrays)
+        is_pooling = op.record.axes is axes.of_windows
+        if is_pooling and axes.of_windows(op, 0, 0) == 0 and op["window_strides"][0] == 1:
+            (pooled,) = binder(op, arrays[0].reshape(-1, *op.inputs[0].shape[1:]))
+            return [pooled.reshape(-1, *op.outputs[0].shape)]
+        return jax.vmap(functools.partial(binder, op), mapped)(*arrays)
+
+    return bind_many
 
 
 class Evaluation:
