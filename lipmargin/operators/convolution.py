@@ -158,8 +158,16 @@ def _suits_native_form(axes: Axes, channels: int) -> bool:
 
 
 def _native_form(axes: Axes) -> _Form:
+    @jax.custom_jvp
     def apply(kernel: jax.Array, x: jax.Array) -> jax.Array:
         return _native(axes, kernel, _image(axes, x)).ravel()
+
+    # Inside the branch for a platform, the gradient of XLA's convolution is many times slower.
+    by_patches = _general_form(axes, groups=1).apply
+    apply.defjvps(
+        lambda change, _, kernel, x: by_patches(change, x),
+        lambda change, _, kernel, x: by_patches(kernel, change),
+    )
 
     def adjoint(kernel: jax.Array, y: jax.Array) -> jax.Array:
         image = _backwards(_native, axes, kernel.swapaxes(-1, -2), y)
