@@ -131,7 +131,7 @@ class Network:
             settings.append(self.model.output)
         return self.model.arrays_behind(*settings)
 
-    @property
+    @functools.cached_property
     def unread(self) -> list[str]:
         """The names of the weights in `params` that the logits depend on, but that no layer has."""
         model = self.model

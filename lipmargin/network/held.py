@@ -5,13 +5,9 @@ import math
 import jax.numpy as jnp
 
 from lipmargin.network.roles import Roles
-from lipmargin.tracing.program import Op, Value
+from lipmargin.tracing.program import Value
 
 _KEEP_WHOLE = ("add", "sub", "mul", "max", "min", "select_n", "reduce_sum")
-
-
-def _operands(op: Op) -> list[Value]:
-    return [value for place, value in enumerate(op.inputs) if place not in op.record.settings]
 
 
 def largest_entry(roles: Roles, value: Value) -> float:
@@ -32,7 +28,7 @@ def largest_entry(roles: Roles, value: Value) -> float:
         return math.inf
     if rule.max_entry < math.inf:
         return rule.max_entry
-    sizes = [largest_entry(roles, operand) for operand in _operands(op)]
+    sizes = [largest_entry(roles, operand) for operand in op.operands]
     gain = rule.gain if rule.entry_gain is None else rule.entry_gain
     return gain * (max(sizes) if rule.squares else sum(sizes)) + rule.at_zero
 
@@ -45,7 +41,7 @@ def _is_whole(roles: Roles, value: Value) -> bool:
     op = roles.program.producer.get(value)
     if op is None or not (op.record.only_moves or op.name in _KEEP_WHOLE):
         return False
-    return all(_is_whole(roles, operand) for operand in _operands(op))
+    return all(_is_whole(roles, operand) for operand in op.operands)
 
 
 def smallest_divisor(roles: Roles, value: Value) -> float:

@@ -164,9 +164,8 @@ def blocked(model: Model, op: Op, reason: str) -> Step:
 
 
 def _of_rule(model: Model, op: Op, output: Value, rule: Rule, settings: Sequence[Value]) -> Step:
-    operands = [x for place, x in enumerate(op.inputs) if place not in op.record.settings]
-    inputs = tuple(value for value in operands if value in model.moving)
-    added = [x for x in operands if x not in model.moving and x not in settings]
+    inputs = tuple(value for value in op.operands if value in model.moving)
+    added = [x for x in op.operands if x not in model.moving and x not in settings]
     gain, factor = rule.gain, None
     if callable(function := gain):
         gain, factor = 1.0, lambda values: function(*(values[value] for value in settings))

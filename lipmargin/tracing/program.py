@@ -98,6 +98,11 @@ class Op:
         return self.own_record or primitives.record_of(self)
 
     @property
+    def operands(self) -> list[Value]:
+        """The inputs that it acts on: all but those that are settings, such as indices."""
+        return [x for place, x in enumerate(self.inputs) if place not in self.record.settings]
+
+    @property
     def scope(self) -> str:
         """The module path, where the model's library records one."""
         return "/".join(filter(None, (str(info.name_stack) for info in self.callers)))
