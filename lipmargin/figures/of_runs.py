@@ -27,7 +27,7 @@ _DOTTED = {"linestyle": ":", "linewidth": 1.4}
 
 
 def plot_training(ax: Axes, runs: Labelled[Run], measure: str, *, ordered: bool = False) -> None:
-    """Draws a measure at each evaluation, with a cross at the first epoch without a training error.
+    """Draws a measure at each evaluation, with a cross at the first epoch that fitted.
 
     Args:
         ax: the panel to draw on.
@@ -49,7 +49,7 @@ def plot_training(ax: Axes, runs: Labelled[Run], measure: str, *, ordered: bool 
             y = measures.value(run.evaluation(epoch), measure)
             lines.draw(ax, [epoch], [y], f"{label}: first fit", listed=False, color=color, **_CROSS)
     if any(run.first_fit_epoch is not None for run in every_run):
-        lines.explain(ax, "first epoch without a training error", **_CROSS)
+        lines.explain(ax, "first fit of the training set", **_CROSS)
     ax.set_xlim(left=0)
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     measures.finish(ax, "epoch", measure, every_run)

@@ -5,6 +5,8 @@ In format 2, `run.json` has these keys, and whatever else the trainer adds:
     format      2
     status      "unfinished", "finished" or "diverged"
     n           the number of training examples
+    unavoidable_errors
+                the fewest training errors that any classifier can make; 0 if it is absent
     segments    a list of {"step", "columns"}: the columns of `metrics.f32` from that step on
     saved       the latest checkpoint's "step", and the "log_lengths" that the logs have at least;
                 absent before the first checkpoint
@@ -53,7 +55,7 @@ def read_info(path: Path) -> dict[str, Any]:
         raise files.in_the_way(path / "run.json")
     if version == 1:
         info["segments"] = [{"step": 0, "columns": info.pop("columns")}]
-    return info
+    return {"unavoidable_errors": 0} | info
 
 
 def read_json(path: Path, line: bytes | None = None) -> dict[str, Any]:

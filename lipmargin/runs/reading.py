@@ -49,8 +49,16 @@ class Run:
 
     @property
     def first_fit_epoch(self) -> int | None:
-        """The first epoch that ended without a training error, if any did."""
-        return next((row["epoch"] for row in self.evaluations if row["train_error"] == 0), None)
+        """The first epoch that ended with a fit, as `is_fit` defines it, if any did."""
+        fits = (row["epoch"] for row in self.evaluations if self.is_fit(row["train_error"]))
+        return next(fits, None)
+
+    def is_fit(self, train_error: float) -> bool:
+        """Whether no classifier could have a lower training error than this.
+
+        That is 0, unless identical training inputs have different labels.
+        """
+        return round(train_error * self.n) <= self.info["unavoidable_errors"]
 
     @functools.cached_property
     def metrics(self) -> dict[str, np.ndarray]:

@@ -104,7 +104,7 @@ def closing_table(run: Run) -> str:
         {"": moment, **{name: run.evaluation(epoch).get(name) for name in _CLOSING_COLUMNS}}
         for moment, epoch in {**moments, "end": None}.items()
     ]
-    note = "" if fit else "\nNo epoch ended without a training error."
+    note = "" if fit else "\nNo epoch fitted the training set."
     return f"{run.report()}\n\n{table(rows)}{note}"
 
 

@@ -1,6 +1,7 @@
 """The host's side of training: it keeps the devices busy, and fetches rows while they work."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable
 
@@ -113,11 +114,13 @@ class Loop:
             raise Diverged(first + int(bad[0]))
 
     def fits(self) -> bool:
-        """Whether every training example is right. Until nearly so, one batch tells."""
-        has_errors = functools.partial(self._job.step.has_errors, self.state.variables)
+        """Whether only the unavoidable training errors are left. Until nearly so, a batch tells."""
+        count_errors = functools.partial(self._job.step.count_errors, self.state.variables)
         sources = self._job.feed.sources(self.step, self._steps_per_epoch)
         batches = (source for source, count in sources for _ in range(count))
-        return not any(has_errors(source, np.int32(index)) for index, source in enumerate(batches))
+        errors = (int(count_errors(batch, np.int32(index))) for index, batch in enumerate(batches))
+        allowed = self._job.data.unavoidable_errors
+        return all(so_far <= allowed for so_far in itertools.accumulate(errors))
 
     @property
     def _steps_per_epoch(self) -> int:

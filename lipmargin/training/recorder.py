@@ -10,7 +10,7 @@ from lipmargin import runs
 from lipmargin.training import checkpoints, weights
 from lipmargin.training.callbacks import Messenger
 from lipmargin.training.display import Progress, TensorBoard
-from lipmargin.training.jobs import RunPlan
+from lipmargin.training.jobs import Job
 from lipmargin.training.loop import Loop
 from lipmargin.training.step import State
 
@@ -24,17 +24,18 @@ class Recorder:
         writer: the folder's writer.
         state: that checkpoint's state, or None if there is none. Its `monitor` is None if it has
             to be rebuilt.
-        fitted: whether an epoch has ended without a training error.
+        fitted: whether an epoch has ended with no more training errors than are unavoidable.
     """
 
     def __init__(
         self,
         writer: runs.RunWriter,
-        plan: RunPlan,
+        job: Job,
         loop: Loop,
         progress: Progress,
         messenger: Messenger,
     ) -> None:
+        plan = job.plan
         self.writer, self._plan = writer, plan
         self._progress, self._messenger = progress, messenger
         self.state = self._rewind(loop)
@@ -49,10 +50,11 @@ class Recorder:
             self._start = checkpoints.read_variables(start, like) if start else self.state.reference
         else:
             checkpoints.drop_weights_from(writer.path, 0)
-        writer.set_status("unfinished")
+        writer.set_status("unfinished", unavoidable_errors=job.data.unavoidable_errors)
         writer.set_columns(self._saved_step, loop.columns)
         writer.set_config(plan.settings)
-        self.fitted = runs.load_run(writer.path).first_fit_epoch is not None
+        self._run = runs.load_run(writer.path)
+        self.fitted = self._run.first_fit_epoch is not None
         self._board = TensorBoard(writer.path, self._saved_step)
         progress.add(self._saved_step, resumed=True)
 
@@ -87,13 +89,16 @@ class Recorder:
             self._board.add("train", first_step + len(rows) - 1, row)
             self._sampled_at = time.monotonic()
 
+    def is_first_fit(self, report: lipmargin.Report) -> bool:
+        """Whether this report, which has not been added yet, is the first to show a fit."""
+        return not self.fitted and self._run.is_fit(report.train_error)
+
     def add_evaluation(self, epoch: int, state: State, report: lipmargin.Report) -> None:
         """Logs the `report` on a state of host arrays, and keeps its weights if they are wanted."""
         config, step = self._plan.config, int(state.step)
-        is_first_fit = report.train_error == 0 and not self.fitted
-        if is_first_fit or epoch == config.epochs or config.keep_weights == "all":
+        if self.is_first_fit(report) or epoch == config.epochs or config.keep_weights == "all":
             checkpoints.keep_weights(self.writer.path, epoch, state.variables)
-        self.fitted = self.fitted or is_first_fit
+        self.fitted = self.fitted or self.is_first_fit(report)
         start = self._start["params"] if self._start else None
         baselines = weights.baseline_measures(state.variables["params"], start)
         row = self.writer.add_evaluation(epoch, step, report, **baselines)

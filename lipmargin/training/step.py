@@ -72,7 +72,7 @@ class TrainingStep:
         advance: `(state, rows, source, scalars) -> (state, rows)`. It also packs the row into
             `rows[step % MAX_ROWS]`, and uses up the `state` and `rows` that it is given.
         advance_by: the same with a last argument `count`: that many steps in one call.
-        has_errors: `(variables, source, step) -> bool`, for that step's batch at inference.
+        count_errors: `(variables, source, step) -> int`, for that step's batch at inference.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class TrainingStep:
         self._start_training = jax.jit(self._first_trainable)
         self.update = jax.jit(self._update)
         self.advance, self.advance_by = in_place(self._advance), in_place(self._advance_by)
-        self.has_errors = jit(self._has_errors)
+        self.count_errors = jit(self._count_errors)
 
     def init(self, scalars: Scalars, variables: Variables | None = None) -> State:
         """The first state, from these `variables` or from random ones.
@@ -196,9 +196,10 @@ class TrainingStep:
             (state, rows),
         )
 
-    def _has_errors(self, variables: Variables, source: Source, step: jax.Array) -> jax.Array:
-        x, y, _ = self._batch(source, step)
-        return ~jnp.all(lipmargin.margins(self.classifier.apply_fn(variables, x), y) > 0)
+    def _count_errors(self, variables: Variables, source: Source, step: jax.Array) -> jax.Array:
+        x, y, mask = self._batch(source, step)
+        is_right = lipmargin.margins(self.classifier.apply_fn(variables, x), y) > 0
+        return jnp.sum(mask & ~is_right)
 
     def _batch(self, source: Source, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         places, mask = self.batching.places(step)

@@ -130,7 +130,7 @@ class _SharedRecorder:
 
     @property
     def fitted(self) -> bool:
-        """Whether an epoch has ended without a training error."""
+        """Whether an epoch has ended with no more training errors than are unavoidable."""
         return devices.gather(self.recorder and self.recorder.fitted)[0]
 
 
@@ -194,7 +194,7 @@ class Trainer:
         with devices.together():
             if devices.is_writer():
                 writer = RunWriter(path) if earlier else folder.create(path, job, loop.columns)
-                recorder = Recorder(writer, job.plan, loop, self._progress, self._messenger)
+                recorder = Recorder(writer, job, loop, self._progress, self._messenger)
                 stack.callback(recorder.close)
                 self._record.recorder, saved = recorder, recorder.state
         with ThreadPoolExecutor() as pool:  # Three compilations side by side.
@@ -239,7 +239,7 @@ class Trainer:
         self._record(Recorder.finish)
 
     def _end_epoch(self) -> None:
-        """Evaluates if that is due, and at the first epoch without a training error."""
+        """Evaluates if that is due, and at the first epoch that fits the training set."""
         plan, loop = self._job.plan, self._loop
         epoch = loop.step // plan.batching.steps_per_epoch
         due = epoch % plan.config.eval_every == 0 or epoch == plan.config.epochs
@@ -253,8 +253,8 @@ class Trainer:
         )
         rounding = epoch <= ROUNDED_EVALUATIONS * config.eval_every or epoch == config.epochs
         report = analyze(rounding=rounding)
-        if not rounding and report.train_error == 0 and not recorder.fitted:
-            report = analyze(rounding=True)  # It has turned out to be the first fit.
+        if not rounding and recorder.is_first_fit(report):
+            report = analyze(rounding=True)
         recorder.add_evaluation(epoch, state, report)
 
     def _settled_state(self) -> State:

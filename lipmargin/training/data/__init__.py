@@ -1,6 +1,7 @@
 """From a config to the arrays that a run trains on."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class Dataset(NamedTuple):
         y_test: their labels, which are never redrawn.
         corrupted: which training labels were redrawn, (n,). One may have come out as it was.
         num_classes: the number of distinct training labels.
+        unavoidable_errors: the fewest training errors that any classifier can make.
         input_shift: a number, or one for each channel. The model's input is
             `(x - input_shift) / input_scale`, for `x` in the data's own units, in which pixels
             run from 0 to 1.
@@ -48,9 +50,10 @@ class Dataset(NamedTuple):
     y_test: np.ndarray
     corrupted: np.ndarray
     num_classes: int
-    input_shift: np.ndarray | float = 0.0
-    input_scale: np.ndarray | float = 1.0
-    fitted_bits: int = 0
+    unavoidable_errors: int
+    input_shift: np.ndarray | float
+    input_scale: np.ndarray | float
+    fitted_bits: int
 
 
 def load(config: ConfigDict, data: Mapping[str, ArrayLike] | None = None) -> Dataset:
@@ -98,10 +101,25 @@ def load(config: ConfigDict, data: Mapping[str, ArrayLike] | None = None) -> Dat
         test.y,
         corrupted[chosen],
         num_classes,
+        unavoidable_errors(x_train, labels[chosen]),
         input_shift=affine.shift / white,
         input_scale=affine.scale / white,
         fitted_bits=affine.fitted_bits,
     )
+
+
+def unavoidable_errors(x: np.ndarray, y: np.ndarray) -> int:
+    """The fewest errors that any classifier can make: it gives identical inputs one label.
+
+    Example:
+        >>> unavoidable_errors(np.array([[1.0], [1.0], [1.0], [2.0]]), np.array([0, 1, 1, 0]))
+        1
+    """
+    # Hashes stand for the inputs, so that the data is not held twice.
+    counts = Counter(zip((hash(example.tobytes()) for example in x), y.tolist(), strict=True))
+    # Where an input has several labels, the last one to be stored is its most frequent.
+    most_frequent = {example: count for (example, _), count in reversed(counts.most_common())}
+    return len(y) - sum(most_frequent.values())
 
 
 def _choose(order: np.ndarray, config: ConfigDict, has_test: bool) -> tuple[np.ndarray, np.ndarray]:

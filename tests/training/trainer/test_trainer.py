@@ -125,6 +125,19 @@ def test_the_first_fit_is_found_between_evaluations(tmp_path, monkeypatch):
     assert [row["epoch"] for row in rare.evaluations] == [fit, 25]
 
 
+def test_a_run_fits_although_identical_inputs_have_different_labels(tmp_path):
+    x = np.float32([[1, 0], [0, 1], [-1, 0]]).repeat([7, 7, 6], axis=0)
+    y = np.repeat([0, 1, 2], [7, 7, 6])
+    y[[0, 1, 7]] = 1, 2, 0
+    data = {"x_train": x, "y_train": y, "x_test": x, "y_test": y}
+    # The short last batch is filled up with examples that must not be counted twice.
+    fields = {"epochs": 30, "eval_every": 1000, "width": 16, "batch_size": 19, "learning_rate": 0.1}
+    run = train_and_evaluate(fields, tmp_path, data=data)
+    assert [row["epoch"] for row in run.evaluations] == [run.first_fit_epoch, 30]
+    assert run.evaluation(run.first_fit_epoch)["train_error"] == pytest.approx(3 / 20)
+    assert run.is_fit(3 / 20) and not run.is_fit(4 / 20)
+
+
 def test_the_reference_can_be_the_initial_weights(tmp_path, unbroken):
     still = train_and_evaluate(SMALL | {"learning_rate": 1e-30, "epochs": 1}, tmp_path / "still")
     run = train_and_evaluate(SMALL | {"reference": "init"}, tmp_path / "run")
