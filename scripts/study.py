@@ -2,8 +2,8 @@
 
     python scripts/study.py --preset=cpu --workdir=runs/study
 
-trains what is missing, draws the poster's eight figures, and checks its claims. Any field of the
-config can be changed for all runs, as in --config.data_dir=DIR or --config.epochs=320.
+trains and analyses what is missing, draws the poster's eight figures, and checks its claims. Any
+field of the config can be changed for all runs, as in --config.data_dir=DIR or --config.epochs=320.
 """
 
 import argparse
@@ -13,13 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from poster.claims import tables
 from poster.drawing import draw
-from poster.settings import (
-    PAPER_L2,
-    STRONG_L2,
-    load,
-)
+from poster.settings import PAPER_L2, STRONG_L2, load
+from poster.tables import tables
+from poster.yardsticks import analyze_tightly
 
 from lipmargin import cli, files
 
@@ -30,6 +27,7 @@ COMMON = {
     "batch_size": 32,
     "epochs": 160,
     "eval_every": 5,
+    "keep_weights": "all",  # The tight analyses come after training.
 }
 SWEEPS: dict[str, dict[str, list[float | str]]] = {
     "cifar10": {"label_noise": [0.0, 1.0]},
@@ -120,6 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not arguments.report:
             sizes = PRESETS[preset]._replace(seeds=arguments.seeds or PRESETS[preset].seeds)
             train(sizes, workdir / preset, arguments.shard or (0, 1), flags)
+        if not (arguments.shard or arguments.report):
+            analyze_tightly(load(workdir / preset))
         if not arguments.shard:
             report(workdir, preset, arguments.cumulative)
     except (ValueError, OSError) as error:

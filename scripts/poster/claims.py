@@ -23,6 +23,7 @@ from poster.settings import (
     with_l2,
 )
 
+NOT_RUN = "not run"
 CLEAR = 1.2  # Two figures differ if one is this many times the other, and are otherwise alike.
 
 
@@ -94,6 +95,12 @@ def halfway(run: Run) -> int:
     return min(epochs, key=lambda epoch: abs(epoch - epochs[-1] / 2))
 
 
+def fewest_avoidable_errors(run: Run) -> int:
+    """The best evaluation's training errors, but for identical inputs with different labels."""
+    lowest = min(row["train_error"] for row in run.evaluations)
+    return round(lowest * run.n) - run.info["unavoidable_errors"]
+
+
 def correlation(
     measure: str, rows: Callable[[Run], Sequence[measures.Row]]
 ) -> Callable[..., float]:
@@ -117,9 +124,9 @@ separation, first_fit = ratio("normalized_margin"), operator.attrgetter("first_f
 CLAIMS = [
     Claim(
         "The network fits random labels",
-        f"lowest training error on {RANDOM}, in the worst seed",
+        f"fewest avoidable training errors on {RANDOM}, in the worst seed",
         [RANDOM],
-        lambda runs: max(min(row["train_error"] for row in run.evaluations) for run in runs),
+        lambda runs: max(map(fewest_avoidable_errors, runs)),
         ZERO,
         needs_fit=False,
     ),
@@ -193,19 +200,43 @@ CLAIMS = [
     ),
 ]
 
+BEYOND_THE_POSTER = [
+    Claim(
+        "Random labels take a longer code",
+        "the rounding bound's nats: random / true labels",
+        [RANDOM, TRUE],
+        ratio("rounding_bound/nats"),
+        LARGER,
+    ),
+    Claim(
+        "They do so on MNIST too",
+        "the same ratio on MNIST",
+        [RANDOM_MNIST, MNIST],
+        ratio("rounding_bound/nats"),
+        LARGER,
+    ),
+]
 
-CLAIM_COLUMNS = "Claim, Figure, Criterion, Measured, Verdict"
-RUN_COLUMNS = (
-    "Setting, n, Epochs, First fit, Training error, Test error, Lipschitz bound, Median margin,"
-    " Median normalized margin"
+# The one claim that compares two sizes of the study. Its settings are named by `at_both_sizes`.
+GROWTH_WITH_N = Claim(
+    "The separation grows with n",
+    "true / random labels: preset full / preset cpu",
+    [f"{size} {name}" for size in ("small", "large") for name in (TRUE, RANDOM)],
+    lambda a, b, large_a, large_b: separation(large_a, large_b) / separation(a, b),
+    GROWS,
 )
 
 
-def judge(claim: Claim, study: Study) -> list[str]:
-    """A row of the table of claims."""
-    row = [claim.text, claim.figure, claim.criterion.text]
+def at_both_sizes(small: Study, large: Study) -> Study:
+    """One study with the settings of two."""
+    sizes = {"small": small, "large": large}
+    return {f"{size} {name}": runs for size, study in sizes.items() for name, runs in study.items()}
+
+
+def judge(claim: Claim, study: Study) -> str:
+    """The claim's number and its verdict, or "not run"."""
     if not all(name in study for name in claim.settings):
-        return [*row, "", "not run"]
+        return NOT_RUN
     settings = [study[name] for name in claim.settings]
     with np.errstate(all="ignore"):
         measured = float(claim.compute(*settings))
@@ -215,42 +246,4 @@ def judge(claim: Claim, study: Study) -> list[str]:
         verdict = "undecided: a run never fitted"
     elif math.isnan(measured):
         verdict = "undecided"
-    return [*row, f"{measured:.3g}", verdict]
-
-
-def judge_growth_with_n(small: Study, large: Study) -> list[str]:
-    """The row for the one claim that compares two sizes of the study."""
-    sizes = {"small": small, "large": large}
-    both = {f"{size} {name}": runs for size, study in sizes.items() for name, runs in study.items()}
-    claim = Claim(
-        "The separation grows with n (beyond the poster)",
-        "true / random labels: preset full / preset cpu",
-        [f"{size} {name}" for size in sizes for name in (TRUE, RANDOM)],
-        lambda a, b, large_a, large_b: separation(large_a, large_b) / separation(a, b),
-        GROWS,
-    )
-    return judge(claim, both)
-
-
-def describe(name: str, runs: Sequence[Run]) -> list[str]:
-    """A row of the table of runs."""
-    shown = "train_error", "test_error", "lipschitz", "margin/median", "normalized_margin"
-    fits = ", ".join(str(run.first_fit_epoch or "never") for run in runs)
-    epochs = ", ".join(dict.fromkeys(str(run.evaluation()["epoch"]) for run in runs))
-    return [name, f"{runs[0].n:,}", epochs, fits, *(f"{final(runs, m):.3g}" for m in shown)]
-
-
-def markdown(header: str, rows: Sequence[Sequence[str]]) -> str:
-    """A table, whose columns' names `header` separates by commas."""
-    names = header.split(", ")
-    return "".join(f"| {' | '.join(row)} |\n" for row in [names, ["---"] * len(names), *rows])
-
-
-def tables(study: Study, smaller: Study | None) -> str:
-    """The claims and the runs, in Markdown. `smaller` is the same study on fewer examples."""
-    claims = [judge(claim, study) for claim in CLAIMS]
-    if smaller is not None:
-        claims = [row for row in claims if row[-1] != "not run"]
-        claims.append(judge_growth_with_n(smaller, study))
-    runs = [describe(name, seeds) for name, seeds in study.items()]
-    return "\n".join([markdown(CLAIM_COLUMNS, claims), markdown(RUN_COLUMNS, runs)])
+    return f"{measured:.3g}, {verdict}"
