@@ -123,6 +123,8 @@ def _prepare_process() -> None:
     finally:
         gc.freeze()
         gc.enable()
+    # Tracing makes many lasting objects too, so all objects are searched a tenth as often.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     compilation_cache.enable()
 
 

@@ -15,7 +15,7 @@ from lipmargin.classification import LogitShape
 from lipmargin.network.graph import Network
 from lipmargin.network.measurement import Measurement
 from lipmargin.network.weights import Weights
-from lipmargin.numerics import log_space, scaling, stacks
+from lipmargin.numerics import backend, log_space, scaling, stacks
 from lipmargin.operators.linear import Linear
 
 
@@ -118,7 +118,7 @@ def _log_rms(data: DataNorms) -> float:
     return float(np.log(data.frobenius / math.sqrt(data.n)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(backend.jit_without_tuning, optimize=False, static_argnums=0)
 def _entrywise_norms(network: Network, weights: Weights) -> tuple[jax.Array, jax.Array]:
     """Each layer's Frobenius norm, and its largest l1 norm of a row."""
 

@@ -180,7 +180,7 @@ def margins_page(compared: Comparison, cumulative: bool) -> Page:
 
 
 def _errors_title(runs: Sequence[Run]) -> str:
-    if len(runs) < 2 or any(run.evaluation()["train_error"] != 0 for run in runs):
+    if len(runs) < 2 or not all(run.is_fit(run.evaluation()["train_error"]) for run in runs):
         return "Errors"
     return f"{'Both' if len(runs) == 2 else 'All'} fit the training set"
 

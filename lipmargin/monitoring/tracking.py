@@ -12,6 +12,7 @@ from lipmargin.network.measurement import LayerNorms, Totals
 from lipmargin.network.weights import Weights, replicated
 from lipmargin.norms import estimates, lanczos
 from lipmargin.norms.method import Interval
+from lipmargin.numerics import backend
 
 _MOMENTUM = 0.9
 _NOISE = 1e-2
@@ -33,7 +34,7 @@ class MonitorState(NamedTuple):
     references: list[jax.Array] | None
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(backend.jit_without_tuning, static_argnums=0)
 def initial_state(network: Network, weights: Weights, reference: Weights | None) -> MonitorState:
     """The state for these weights, from a cold start."""
     weights = jax.tree.map(replicated, weights)

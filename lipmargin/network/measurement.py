@@ -214,9 +214,11 @@ def assemble(network: Network, layers: LayerNorms, totals: Totals | None) -> Mea
     return Measurement(by_name, upper_ends, totals, network.obstacle, network.space, unread)
 
 
-compiled_kernels = jax.jit(Network.kernels, static_argnums=0, static_argnames="is_reference")
+compiled_kernels = backend.jit_without_tuning(
+    Network.kernels, static_argnums=0, static_argnames="is_reference"
+)
 compiled_intervals = backend.jit_without_tuning(intervals.of_stacks, static_argnums=(0, 3, 4))
-_summarize = backend.jit_without_tuning(summarize, static_argnums=0)
+_summarize = backend.jit_without_tuning(summarize, optimize=False, static_argnums=0)
 
 
 def measure_network(

@@ -117,16 +117,21 @@ def _advance(
     def step(k: jax.Array, recurrence: _Recurrence) -> _Recurrence:
         previous, vector, coefficients = recurrence
         residual = second(first(vector * root) * (root * root)) * root
-        residual -= coefficients[k, 1] * previous
+        residual -= lax.dynamic_index_in_dim(coefficients, k, keepdims=False)[1] * previous
         alpha = jnp.sum(residual * vector)
         # Near the identity, rounding can erase the start's component along the top vector. Noise
         # in the first residual puts a random one back.
         residual += jnp.where(k == 0, _RESIDUAL_NOISE * alpha, 0) * previous - alpha * vector
         following, beta = scaling.normalize(residual)
-        return _Recurrence(vector, following, coefficients.at[k + 1].set(jnp.stack([alpha, beta])))
+        coefficients = lax.dynamic_update_index_in_dim(
+            coefficients, jnp.stack([alpha, beta]), k + 1, 0
+        )
+        return _Recurrence(vector, following, coefficients)
 
     recurrence = _select(progress.steps == 0, beginning, recurrence)
-    return lax.fori_loop(progress.steps, progress.until, step, recurrence)
+    # An index without a sign needs no code to count from the end, which would take time to compile.
+    first_step, end = progress.steps.astype(jnp.uint32), progress.until.astype(jnp.uint32)
+    return lax.fori_loop(first_step, end, step, recurrence)
 
 
 def _log_polynomial(coefficients: jax.Array, steps: jax.Array, values: jax.Array) -> jax.Array:

@@ -109,7 +109,9 @@ def are_positive_definite(matrices: jax.Array) -> jax.Array:
     return jnp.all(jnp.concatenate(pivots).real > 0)
 
 
-def jit_without_tuning(function: Callable[..., Result], **settings: Any) -> Callable[..., Result]:
+def jit_without_tuning(
+    function: Callable[..., Result], *, optimize: bool = True, **settings: Any
+) -> Callable[..., Result]:
     """`jax.jit` for a function that is called so seldom that compiling is its main cost.
 
     On a GPU, tuning each matrix product takes most of a first call, and saves a tenth of later
@@ -118,6 +120,8 @@ def jit_without_tuning(function: Callable[..., Result], **settings: Any) -> Call
 
     Args:
         function: The function to compile.
+        optimize: If false, a CPU compiles it in a quarter of the time, and runs it up to several
+            times as slowly. That suits a function that runs once, or has little arithmetic.
         **settings: Passed to `jax.jit`, such as `static_argnums`.
 
     Returns:
@@ -127,21 +131,25 @@ def jit_without_tuning(function: Callable[..., Result], **settings: Any) -> Call
 
     @functools.cache  # Asking for the backend starts it, which must not happen at import.
     def untuned() -> Callable[..., Result]:
-        return jax.jit(function, compiler_options=_quick_compiler_options(), **settings)
+        return jax.jit(function, compiler_options=_quick_compiler_options(optimize), **settings)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Result:
-        return plain(*arguments) if _is_traced(arguments) else untuned()(*arguments)
+    def call(*arguments: Any, **keywords: Any) -> Result:
+        compiled = plain if _is_traced((arguments, keywords)) else untuned()
+        return compiled(*arguments, **keywords)
 
     return call
 
 
-def _quick_compiler_options() -> dict[str, bool]:
+def _quick_compiler_options(optimize: bool) -> dict[str, Any]:
     if jax.default_backend() == "gpu":
         return {"xla_gpu_enable_triton_gemm": False}
+    options: dict[str, Any] = {}
     if jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11):
-        return {"xla_cpu_use_fusion_emitters": False}
-    return {}
+        options["xla_cpu_use_fusion_emitters"] = False
+    if jax.default_backend() == "cpu" and not optimize:
+        options["xla_backend_optimization_level"] = 0
+    return options
 
 
 def _is_traced(arguments: object) -> bool:

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 import lipmargin
 from lipmargin.network.building import read_network
+from lipmargin.numerics import backend
 from lipmargin.training import models
 from lipmargin.training.config import check_signature
 from lipmargin.training.weights import Variables
@@ -41,8 +42,8 @@ class Classifier:
         self.apply_fn: Callable[..., Any] = lambda variables, x: self.module.apply(
             variables, x, **self._mode(False)
         )
-        self.init = jax.jit(self._init)
-        self.shapes = self.init.eval_shape(jax.eval_shape(jax.random.key, 0))
+        self.init = backend.jit_without_tuning(self._init, optimize=False)
+        self.shapes = jax.eval_shape(self.init, jax.eval_shape(jax.random.key, 0))
         self.obstacle: str | None = None
         jax.eval_shape(functools.partial(self._check, num_classes), self.shapes)
 

@@ -211,7 +211,7 @@ class TrainingStep:
         return lipmargin.monitor(apply_fn, example, n=self.batching.n, data_norm=scalars.data_norm)
 
 
-@jax.jit
+@functools.partial(backend.jit_without_tuning, optimize=False)
 def _keys(seed: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """One key for the initial weights, and one for all the noise of training."""
     initial, noise = jax.random.split(jax.random.key(seed))

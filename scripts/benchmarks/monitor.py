@@ -104,6 +104,7 @@ def run() -> Rows:
     size = 1280 if on_cpu() else 6400  # Short epochs let the contenders take turns often.
     for width in (32, 64):
         yield from _trainer(f"AlexNet {width}", alexnet(width, train_size=size))
+    yield from _trainer("AlexNet 32 at batch 256", alexnet(32, train_size=size, batch_size=256))
     yield from _trainer("MLP 784-512-512-10", mlp(train_size=12_800))
     vit = alexnet(64, train_size=size // 4)
     vit.model = "vit"

@@ -45,7 +45,7 @@ def on_cpu() -> bool:
 
 def alexnet(width: int, **fields: Any) -> ConfigDict:
     common = {"dataset": "cifar10", "data_dir": _DATA_DIR.value, "train_size": 10_000}
-    return checked(common | fields, model="alexnet", width=width, batch_size=64)
+    return checked(common | {"batch_size": 64} | fields, model="alexnet", width=width)
 
 
 def mlp(**fields: Any) -> ConfigDict:
