@@ -17,6 +17,7 @@ _WIDEST = 0.5
 _MOMENTUM = 0.5
 _ROUNDING = 1e-5
 _OUTPUT_ROUNDING = 2.4e-7
+_NUDGE = 3e-6  # Enough to round everything anew, and too little to meet any curvature.
 
 
 class _Candidate(NamedTuple):
@@ -32,10 +33,20 @@ def _largest(values: np.ndarray) -> float:
     return float(np.max(values, initial=0, where=np.isfinite(values)))
 
 
-def _quotients(ends: np.ndarray, points: np.ndarray, rounding: float) -> np.ndarray:
+def _noise(probe: Probe, points: np.ndarray, outputs: np.ndarray) -> float:
+    """The rounding errors of the outputs at these points, as second differences show them.
+
+    Where a model's terms cancel, they are far above the outputs' own last digits.
+    """
+    nudges = points * np.float32(1 + _NUDGE) - points
+    above, below = probe.outputs(points + nudges), probe.outputs(points - nudges)
+    return _largest(lengths((above - outputs) - (outputs - below)))
+
+
+def _quotients(ends: np.ndarray, points: np.ndarray, rounding: float, noise: float) -> np.ndarray:
     """Difference quotients, less what rounding may add. Both arrays have shape (2, pairs, size)."""
-    rises = lengths(ends[0] - ends[1]) - rounding * (lengths(ends[0]) + lengths(ends[1]))
-    return rises / lengths(points[0] - points[1])
+    doubt = np.maximum(rounding * (lengths(ends[0]) + lengths(ends[1])), noise)
+    return (lengths(ends[0] - ends[1]) - doubt) / lengths(points[0] - points[1])
 
 
 def _confirmed(probe: Probe, candidate: _Candidate, scale: float) -> float:
@@ -49,7 +60,8 @@ def _confirmed(probe: Probe, candidate: _Candidate, scale: float) -> float:
     centres = np.tile(candidate.point, (probe.rows, 1))
     points = np.stack([centres, centres + steps.astype("f")[:, None] * unit(candidate.gradient)])
     ends = np.stack([probe.outputs(side) for side in points])
-    return min(candidate.slope, _largest(_quotients(ends, points, _OUTPUT_ROUNDING)))
+    quotients = _quotients(ends, points, _OUTPUT_ROUNDING, _noise(probe, points[1], ends[1]))
+    return min(candidate.slope, _largest(quotients))
 
 
 def _schedule(climbs: int) -> list[tuple[float, float]]:
@@ -95,7 +107,8 @@ def steepest_slope(starts: Probe, climbs: int, reach: float, rng: np.random.Gene
             if slopes[row] > (best.slope if best else 0):
                 best = _Candidate(float(slopes[row]), row, points[row], gradients[row, None])
             if best is None and span == _WIDEST:
-                quotients = _quotients(ends, points.reshape(2, pairs, -1), _ROUNDING)
+                noise = _noise(probe, points, outputs)
+                quotients = _quotients(ends, points.reshape(2, pairs, -1), _ROUNDING, noise)
                 widest_quotient = max(widest_quotient, _largest(quotients))
 
             ahead, behind = gradients[:pairs], gradients[pairs:]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lipmargin.norms import choice, lanczos
+from lipmargin.norms import choice, products
 from lipmargin.norms.method import Interval, Request, Stack
 from lipmargin.numerics import scaling
 from lipmargin.numerics.stacks import over
@@ -20,7 +20,6 @@ SMALLEST_DELTA = 1e-7
 """Below this, the start's component that an upper end counts on would drown in rounding."""
 
 _PRIVATE_SEED = 0x6C69706D
-_ADJOINT_RTOL = 1e-3
 
 
 def check_tolerances(rtol: float, delta: float) -> None:
@@ -102,21 +101,10 @@ def _made_safe(stack: Stack, ends: Interval) -> Interval:
     operator, weights = stack
     widening = 1 + scaling.rounding_allowance(operator.terms)
     lower, upper = ends.lower / widening, ends.upper * widening
+    # A layer's products are written in this package. A function's are whatever its author wrote.
+    if not isinstance(operator, Linear | HasClosedForm):
+        error = over(functools.partial(products.error, operator), lax.stop_gradient(weights))
+        lower = jnp.maximum(jnp.minimum(lower, ends.lower - error), 0)
+        upper = jnp.maximum(upper, ends.upper + error)
     # A lower end is attained by some vector. So if the ends cross, the upper one had bad luck.
-    upper = jnp.where(lower > upper, jnp.inf, upper)
-    # A layer's adjoint is written in this package. A function's comes from rules that may be wrong.
-    if isinstance(operator, Linear | HasClosedForm):
-        return Interval(lower, upper)
-    is_wrong = over(functools.partial(_has_wrong_adjoint, operator), lax.stop_gradient(weights))
-    return Interval(jnp.where(is_wrong, jnp.nan, lower), jnp.where(is_wrong, jnp.nan, upper))
-
-
-def _has_wrong_adjoint(operator: Operator, weights: OperatorWeights) -> jax.Array:
-    """Whether <A x, y> and <x, A^T y> differ by more than rounding, for one pair of vectors."""
-    x, y = jnp.split(lanczos.noise(sum(operator.shape)), operator.shape[:1])
-    image = operator.apply(weights, x)
-    scale = scaling.unit_scale(image)
-    forward, backward = scale * image * y, scale * operator.adjoint(weights, y) * x
-    # The terms have random signs, so the size of each sum is about the l2 norm of its terms.
-    size = scaling.norm(forward) + scaling.norm(backward)
-    return jnp.abs(forward.sum() - backward.sum()) > _ADJOINT_RTOL * size
+    return Interval(lower, jnp.where(lower > upper, jnp.inf, upper))

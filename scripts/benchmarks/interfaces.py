@@ -53,6 +53,8 @@ def _of_operators() -> Rows:
         yield _row(f"`group_norm`, {size}", lipmargin.group_norm, matrix)
         yield _row(f"`power_iteration`, 20 steps, {size}", twenty_steps, matrix, _normal(shape[0]))
         yield _row(f"`spectral_norm`, {size}", lipmargin.spectral_norm, matrix)
+        gradient = jax.grad(lipmargin.code_length)
+        yield _row(f"The gradient of `code_length`, {size}", gradient, matrix, 0.01)
 
     def of_function(kernel: jax.Array, x: jax.Array) -> lipmargin.Interval:
         return lipmargin.spectral_norm(lambda x: networks.convolve(x, kernel), x)
@@ -71,6 +73,20 @@ def _of_model(name: str, model: Callable, shapes: list[tuple], example: tuple) -
     penalty = functools.partial(lipmargin.complexity_penalty, model)
     gradient = jax.grad(penalty, has_aux=True)
     yield _row(f"{name}: the gradient of `complexity_penalty`", gradient, kernels, x, state)
+
+
+def _of_searches(name: str, model: Callable, shapes: list[tuple], example: tuple) -> Rows:
+    """These run on the host and take seconds, so each is called twice, and never jitted."""
+    kernels, x = [_normal(*shape) for shape in shapes], np.asarray(_normal(256, *example))
+    labels = np.argmax(model(kernels, x), axis=1)
+    calls = {
+        "`analyze`": lambda: lipmargin.analyze(model, kernels, x, labels),
+        "`lipschitz_constant`": lambda: lipmargin.lipschitz_constant(model, kernels, x),
+        "`analyze(tight=True)`": lambda: lipmargin.analyze(model, kernels, x, labels, tight=True),
+    }
+    for what, call in calls.items():
+        jax.clear_caches()
+        yield f"{name}: {what}, 256 examples", f"{duration(once(call))} / {duration(once(call))}"
 
 
 def _of_reports() -> Rows:
@@ -92,4 +108,5 @@ def run() -> Rows:
     yield from _of_operators()
     for name, model in networks.MODELS.items():
         yield from _of_model(name, *model)
+        yield from _of_searches(name, *model)
     yield from _of_reports()

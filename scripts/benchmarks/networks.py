@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 
 
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -23,6 +24,15 @@ def convolutional(kernels: list[jax.Array], x: jax.Array) -> jax.Array:
     return x.mean(tuple(range(1, x.ndim - 1)))
 
 
+def transformer(kernels: list[jax.Array], x: jax.Array) -> jax.Array:
+    """Each block has four kernels: into and out of its attention, and into and out of its MLP."""
+    for into, out, up, down in zip(*[iter(kernels)] * 4, strict=True):
+        heads = (jax.nn.standardize(x) @ into).reshape(*x.shape[:2], 3, 4, -1)
+        x += jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2)).reshape(x.shape) @ out
+        x += jax.nn.gelu(jax.nn.standardize(x) @ up) @ down
+    return x.mean(axis=1)
+
+
 MODELS = {
     "Small (64-64-10)": (mlp, [(64, 64), (64, 10)], (64,)),
     "Wide (512-4096-1000)": (mlp, [(512, 4096), (4096, 1000)], (512,)),
@@ -36,4 +46,9 @@ MODELS = {
     "Grouped (32 groups, 28x28x128)": (convolutional, [(3, 3, 4, 128)], (28, 28, 128)),
     "1-d (16,000 x 32)": (convolutional, [(9, 32, 32)], (16_000, 32)),
     "3-d (16x16x16x16)": (convolutional, [(3, 3, 3, 16, 32)], (16, 16, 16, 16)),
+    "Transformer (6 blocks, 64 x 128)": (
+        transformer,
+        [(128, 384), (128, 128), (128, 512), (512, 128)] * 6,
+        (64, 128),
+    ),
 }

@@ -160,3 +160,17 @@ def test_power_iteration_rises_from_below_and_restarts_from_zero():
         estimates.append(float(estimate))
     assert np.all(np.diff(estimates) > -1e-5)
     assert estimates[0] < estimates[-1] == pytest.approx(spectral(matrix), rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(6, 3), (50, 40)])
+def test_terms_that_cancel_widen_the_interval(shape):
+    @jax.jit
+    def ends(a, b):
+        return spectral_norm(lambda x: x @ a - x @ b, jnp.ones(shape[0]), rtol=1e-4)
+
+    rng = np.random.default_rng(0)
+    for gap in np.geomspace(1e-2, 1e-7, 40):
+        a = rng.standard_normal(shape, np.float32)
+        b = a + np.float32(gap) * rng.standard_normal(shape, np.float32)
+        lower, upper = ends(a, b)
+        assert lower <= np.linalg.norm(a.astype(float) - b, 2) <= upper < 1e-4 + 1.01 * lower

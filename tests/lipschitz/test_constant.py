@@ -244,3 +244,15 @@ def test_only_long_searches_show_progress(capsys, monkeypatch):
 def test_refusals(inputs, options, message):
     with pytest.raises(ValueError, match=message):
         lipschitz_constant(mlp, mlp_kernels(*WIDTHS), inputs, **options)
+
+
+@pytest.mark.parametrize("gap", [1e-3, 1e-4, 1e-5, 1e-6, 1e-7])
+def test_both_ends_hold_where_branches_cancel(gap):
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        a, change, x = rng.standard_normal((3, 6, 6), np.float32)
+        b = a + np.float32(gap) * change
+        lower, upper = lipmargin.lipschitz_constant(
+            lambda w, x: x @ w[0] - x @ w[1], [a, b], x, steps=20
+        )
+        assert lower <= np.linalg.norm(a.astype(float) - b, 2) <= upper < 1e-4 + 1.01 * lower
