@@ -19,6 +19,7 @@ from lipmargin.classification import Examples, Stream, to_numpy
 from lipmargin.lipschitz import local
 from lipmargin.network.reading import ApplyFn
 from lipmargin.network.weights import PyTree, Weights, read_reference
+from lipmargin.numerics import backend
 
 
 def analyze(
@@ -98,7 +99,7 @@ def analyze(
     if test_examples and test_examples.example != train_examples.example:
         test_network, test_weights = certificates.read(apply_fn, params, test_examples, batch_size)
 
-    with certificates.without_mesh():
+    with backend.without_callers_mesh():
         stream = passes.stream_for(network, train_examples, batch_size)
         settings = certificates.Settings(delta, tight, key, rtol)
         reference = certificates.on_one_device(reference)

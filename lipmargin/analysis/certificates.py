@@ -1,6 +1,5 @@
 """A model that is ready for a pass over the data: read, on this process's devices, and measured."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -94,13 +93,6 @@ def read(
     # A model that shards its batch needs one that its mesh divides.
     size = max(batch_size, 2) if batch_size else 2 * jax.device_count()
     return read_network(apply_fn, params, batch_like(examples.example, size))
-
-
-def without_mesh() -> contextlib.AbstractContextManager:
-    """Sets the caller's mesh aside. Only tracing needs it: each pass has a mesh of its own."""
-    # Setting no mesh where there is none would still make every jitted function compile again.
-    is_set = not jax.sharding.get_abstract_mesh().empty
-    return jax.set_mesh(None) if is_set else contextlib.nullcontext()
 
 
 def on_one_device(tree: PyTree) -> PyTree:

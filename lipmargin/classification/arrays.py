@@ -1,7 +1,7 @@
 """Arrays on the host: those of other libraries and other hosts, and long ones in blocks."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -34,6 +34,11 @@ def to_numpy(x: Any) -> np.ndarray:
     array = np.asarray(x)
     # pandas gives Python objects for strings, nullable columns and columns of mixed types.
     return np.array(array.tolist()) if array.dtype == object else array
+
+
+def as_argument(x: Any) -> jax.Array:
+    """An argument for `jit`, which takes NumPy's arrays, but not lists nor other libraries'."""
+    return x if isinstance(x, jax.Array) else cast(jax.Array, to_numpy(x))
 
 
 def blocks(length: int) -> Iterator[slice]:

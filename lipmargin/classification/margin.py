@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lipmargin.classification.arrays import to_numpy
+from lipmargin.classification.arrays import as_argument
 from lipmargin.numerics.log_space import namespace
 
 MARGIN_LIPSCHITZ = math.sqrt(2)
@@ -66,11 +66,7 @@ def margins(logits: Any, labels: Any) -> jax.Array:
     >>> margins(jnp.array([3.0, -4.0]), jnp.array([True, False])).tolist()
     [3.0, 4.0]
     """
-    return _margins(_as_argument(logits), _as_argument(labels))
-
-
-def _as_argument(x: Any) -> ArrayLike:
-    return x if isinstance(x, jax.Array) else to_numpy(x)
+    return _margins(as_argument(logits), as_argument(labels))
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import warnings
 import jax
 import numpy as np
 
-from lipmargin.classification import MARGIN_LIPSCHITZ, LogitShape, to_numpy
+from lipmargin.classification import MARGIN_LIPSCHITZ, SAMPLE_SIZE, LogitShape, to_numpy
 from lipmargin.lipschitz import linearization, local, upper
 from lipmargin.lipschitz.pairs import ClassPairs, class_pairs
 from lipmargin.network.building import read_network
@@ -94,7 +94,7 @@ def _starting_examples(inputs: PyTree) -> PyTree:
             "The inputs must hold at least one example, on a leading axis that all their arrays "
             f"share, but have shapes {[leaf.shape for leaf in leaves]}."
         )
-    rows = np.linspace(0, count - 1, min(count, local.SAMPLE_SIZE)).astype(int)
+    rows = np.linspace(0, count - 1, min(count, SAMPLE_SIZE)).astype(int)
     leaves = [leaf[rows].astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
     if not all(np.isfinite(leaf).all() for leaf in leaves):
         raise ValueError("The inputs hold NaN or infinity.")

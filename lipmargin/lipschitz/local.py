@@ -14,9 +14,6 @@ from lipmargin.network import sizes
 from lipmargin.network.graph import Network
 from lipmargin.network.weights import Weights
 
-SAMPLE_SIZE = 128
-"""How many examples are worth passing to `explore`."""
-
 STEPS = 150
 """The default length of each search in `lipschitz_constant`."""
 

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Hashable
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol
 
 import jax
 from jax.typing import ArrayLike
 
-from lipmargin.classification import to_numpy
+from lipmargin.classification import as_argument
 from lipmargin.monitoring import tracking
 from lipmargin.monitoring.margins import BatchOutputs
 from lipmargin.monitoring.row import Row, RowScalars, RowSettings, observe
@@ -67,11 +67,6 @@ class _FreshReader:
         if not (network.model.closes_over_numbers or network.model.traced.declared):
             self._self_contained[key] = network
         return network, weights
-
-
-def _as_array(x: ArrayLike) -> jax.Array:
-    """`jit` takes NumPy's arrays as they are, but not those of pandas or PyTorch, nor lists."""
-    return x if isinstance(x, jax.Array) else cast(jax.Array, to_numpy(x))
 
 
 def _check_steps(steps: int) -> None:
@@ -192,8 +187,8 @@ def monitor(
             raise ValueError("Give both logits and labels, or neither.")
         batch = None
         if logits is not None and labels is not None:
-            counts = None if mask is None else _as_array(mask)
-            batch = BatchOutputs(_as_array(logits), _as_array(labels), counts)
+            counts = None if mask is None else as_argument(mask)
+            batch = BatchOutputs(as_argument(logits), as_argument(labels), counts)
         network, weights = read(params)
         return observe(network, settings, scalars, state, weights, batch)
 

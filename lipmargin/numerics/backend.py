@@ -5,6 +5,7 @@ runs wherever the arrays live, and an export for another platform holds that pla
 other functions answer questions that the host must settle before anything is traced.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -156,6 +157,14 @@ def _is_traced(arguments: object) -> bool:
     # Under an outer jit even constants are traced once they are put on a device.
     leaves = (*jax.tree.leaves(arguments), jax.device_put(np.float32(0)))
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+
+
+def without_callers_mesh() -> contextlib.AbstractContextManager[None]:
+    """Sets aside a mesh that the caller has set with `jax.set_mesh`, for code that has its own."""
+    if jax.sharding.get_abstract_mesh().empty:
+        # Setting no mesh where there is none would still make every jitted function compile again.
+        return contextlib.nullcontext()
+    return jax.set_mesh(None)
 
 
 def batch_entries() -> int:

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from lipmargin.tracing.program import Op, Program, Value
 
-_FOREIGN_CODE = ("pure_callback", "io_callback", "buffer_callback", "ffi_call")
+_FOREIGN_CODE = {"pure_callback", "io_callback", "buffer_callback", "ffi_call"}
 
 
 def _jaxprs(settings: object) -> Iterator[core.ClosedJaxpr | core.Jaxpr]:
@@ -19,6 +19,11 @@ def _jaxprs(settings: object) -> Iterator[core.ClosedJaxpr | core.Jaxpr]:
             yield setting
             for eqn in setting.eqns:
                 yield from _jaxprs(eqn.params)
+
+
+def primitive_names(settings: object) -> set[str]:
+    """The primitives in a jaxpr, or in all those among an operation's settings, at any depth."""
+    return {eqn.primitive.name for body in _jaxprs(settings) for eqn in body.eqns}
 
 
 def _inner_constants(op: Op) -> Iterator[np.ndarray | jax.Array]:
@@ -56,8 +61,7 @@ def hidden_bits(traced: Program) -> float:
     """
     bits = 0
     for op in traced.ops:
-        inner = (eqn.primitive.name for body in _jaxprs(dict(op.settings)) for eqn in body.eqns)
-        if any(name in _FOREIGN_CODE for name in (op.name, *inner)):
+        if _FOREIGN_CODE & {op.name, *primitive_names(dict(op.settings))}:
             return math.inf
         arrays = (x for x in _inner_constants(op) if x.shape or not isinstance(x, np.ndarray))
         bits += sum(8 * array.dtype.itemsize * array.size for array in arrays)

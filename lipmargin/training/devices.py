@@ -20,14 +20,6 @@ def make_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
     return Mesh(np.array(devices or jax.devices()), ("batch",), axis_types=(AxisType.Auto,))
 
 
-def without_callers_mesh() -> contextlib.AbstractContextManager[None]:
-    """Sets aside a mesh that the caller has set with `jax.set_mesh`. The trainer has its own."""
-    if jax.sharding.get_abstract_mesh().empty:
-        # Even an empty mesh would keep this thread from reusing what other threads compile.
-        return contextlib.nullcontext()
-    return jax.set_mesh(None)
-
-
 def replicated(mesh: Mesh) -> NamedSharding:
     """A whole copy on each device."""
     return NamedSharding(mesh, PartitionSpec())

@@ -18,7 +18,8 @@ def evaluate(
     """`analyze` on all training and test examples, as they are stored, without augmentation.
 
     Norms and margins are those of the model on its preprocessed inputs. The bounds also pay for
-    the numbers that preprocessing fitted, and radii are in the data's own units.
+    the numbers that preprocessing fitted, and for the model's `search_bits` if it has any. Radii
+    are in the data's own units.
     """
     return lipmargin.analyze(
         classifier.apply_fn,
@@ -29,6 +30,6 @@ def evaluate(
         reference=reference,
         tight=tight,
         rounding=rounding,
-        fitted_bits=data.fitted_bits,
+        fitted_bits=data.fitted_bits + getattr(classifier.module, "search_bits", 0),
         input_scale=data.input_scale,
     )

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, primitives, subjaxprs
 
 from lipmargin.numerics import backend
+from lipmargin.tracing import contents
 from lipmargin.training import devices
 from lipmargin.training.batches import Resident, Source
 from lipmargin.training.jobs import Job
@@ -68,7 +68,8 @@ class Loop:
         self.columns = list(traced.out_info[1])
         # A loop on the device spares the host each step's dispatch, but a CPU runs a convolution's
         # gradient tens of times slower inside one.
-        slow = backend.convolves_slowly_in_loops(job.step.mesh) and _convolves(traced.jaxpr.jaxpr)
+        convolves = "conv_general_dilated" in contents.primitive_names(traced.jaxpr)
+        slow = convolves and backend.convolves_slowly_in_loops(job.step.mesh)
         self.loops_on_device = isinstance(source, Resident) and not slow
 
     def start(self, state: State | None = None) -> None:
@@ -152,8 +153,3 @@ class Loop:
             self._stretch = min(2 * self._stretch, MAX_ROWS)
         elif seconds > _STRETCH_SECONDS * 2:
             self._stretch = max(self._stretch // 2, 1)
-
-
-def _convolves(jaxpr: Jaxpr) -> bool:
-    here = any(equation.primitive is primitives.conv_general_dilated_p for equation in jaxpr.eqns)
-    return here or any(map(_convolves, subjaxprs(jaxpr)))

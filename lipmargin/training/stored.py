@@ -10,8 +10,9 @@ from ml_collections import ConfigDict
 
 import lipmargin
 from lipmargin import files
+from lipmargin.numerics import backend
 from lipmargin.runs import folder_format
-from lipmargin.training import checkpoints, devices, folder, jobs, settings
+from lipmargin.training import checkpoints, folder, jobs, settings
 from lipmargin.training import data as datasets
 from lipmargin.training.classifier import Classifier, Model, classifier_for
 from lipmargin.training.config import CODE_FIELDS, ConfigLike, copied, set_field
@@ -95,7 +96,7 @@ def analyze_run(
     variables = checkpoints.read_variables(path, classifier.shapes)
     reference = stored.reference(classifier) if run_config.reference == "init" else None
     examples = stored.data(run_config, data)
-    with devices.without_callers_mesh():
+    with backend.without_callers_mesh():
         report = evaluate(classifier, examples, variables, reference, tight=tight)
     target.parent.mkdir(exist_ok=True)
     with files.writing(target) as temporary:

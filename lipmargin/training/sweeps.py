@@ -15,6 +15,7 @@ import jax
 from jax.sharding import Mesh
 
 from lipmargin import files, runs
+from lipmargin.numerics import backend
 from lipmargin.training import devices, display, folder, grids, settings, signals, summary
 from lipmargin.training.callbacks import Callback
 from lipmargin.training.classifier import Model
@@ -75,7 +76,7 @@ def sweep(
         raise ValueError(f"{path} holds a single run; give the sweep a folder of its own")
     points = grids.points(config, own_parts(model, data, optimizer, callback), path, grid)
     _check_outputs_are_writable(path, list(grid))
-    with devices.without_callers_mesh():
+    with backend.without_callers_mesh():
         points, steps = _checked(points, path, builder)
     own_points = points[index::shards]
     if missing := [point for point in own_points if _ended(point) is None]:

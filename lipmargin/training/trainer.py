@@ -16,6 +16,7 @@ import optax
 from ml_collections import ConfigDict
 
 from lipmargin import files
+from lipmargin.numerics import backend
 from lipmargin.runs import Run, RunWriter, load_run
 from lipmargin.training import checkpoints, devices, display, folder, settings, signals
 from lipmargin.training.callbacks import Callback, Messenger
@@ -78,7 +79,7 @@ def train_and_evaluate(
     """
     config = checked(config, **own_parts(model, data, optimizer, callback))
     path, builder = files.local_path(workdir, "workdir"), JobBuilder(data, params, frozen)
-    with devices.without_callers_mesh():
+    with backend.without_callers_mesh():
         devices.connect()
         with devices.together():
             plan = builder.plan(config)

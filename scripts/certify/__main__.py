@@ -13,22 +13,28 @@ from ml_collections import ConfigDict
 
 from lipmargin.training import load_config, train_and_evaluate
 from lipmargin.training.config import checked
+from lipmargin.training.models.certified import Certified
 
 _WORKDIR = flags.DEFINE_string("workdir", "runs/certify", "Each run gets a folder in this one.")
 _DATA_DIR = flags.DEFINE_string("data_dir", "~/.cache/lipmargin", "As the trainer's data_dir.")
 
-SETTINGS = 2**64
-"""The structures that each bound pays for. Under a hundred were tried, but not independently."""
-
 
 class SmallCNN(nn.Module):
     """Two convolutions with pooling, and a dense layer: 562 weights on MNIST."""
+
+    search_bits = Certified.search_bits  # It was developed in the same runs.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = _pool(nn.relu(nn.Conv(4, (5, 5), 2, "VALID", use_bias=False, name="conv1")(x)))
         x = _pool(nn.relu(nn.Conv(6, (3, 3), 1, "VALID", name="conv2")(x)))
         return nn.Dense(10, use_bias=False, name="logits")(x.reshape(len(x), -1))
+
+
+class Dense(nn.Dense):
+    """A dense layer on features that were chosen in the same runs."""
+
+    search_bits = Certified.search_bits
 
 
 def _pool(x: jax.Array) -> jax.Array:
@@ -58,7 +64,7 @@ CONFIGS: dict[str, Callable[[], ConfigDict]] = {
         epochs=40,
     ),
     "head": lambda: _certified(
-        model=nn.Dense(10), preprocess="none", grid_step=0.125, code_penalty=5.0, epochs=30
+        model=Dense(10), preprocess="none", grid_step=0.125, code_penalty=5.0, epochs=30
     ),
     "mlp": lambda: _ordinary(model="mlp", width=512, depth=2, batch_size=128, epochs=5),
     "alexnet": lambda: _ordinary(
@@ -80,7 +86,7 @@ def main(arguments: Sequence[str]) -> None:
     run = train_and_evaluate(config, workdir / name, data=data)
     assert run is not None
     report = run.report()
-    bound = report.rounding_bound.after_search(SETTINGS)
+    bound = report.rounding_bound
     print(
         f"{name}: n {bound.n:,}, training error {report.train_error:.2%}, test error "
         f"{report.test_error:.2%}, margin loss {bound.margin_loss:.2%}, {bound.nats:,.0f} nats, "

@@ -17,6 +17,8 @@ def test_a_run_saves_the_weights_that_it_certifies(tmp_path):
     run = train_and_evaluate(config, tmp_path)
     row, digits = run.evaluation(), data.load(config)
     assert row["test_error"] < row["rounding_bound"] < 0.6
+    # One number of preprocessing, and the allowance for the features' development.
+    assert run.report().rounding_bound.parts["(fitted)"] == pytest.approx((64 + 64) * np.log(2))
 
     apply_fn, variables = load_model(tmp_path)
     steps = np.asarray(variables["params"]["edges"]) / config.grid_step

@@ -45,6 +45,7 @@ def code_length(params: PyTree, steps: PyTree, reference: PyTree | None = None) 
     return sum(jax.tree.leaves(lengths), jnp.float32(0))
 
 
+@jax.jit
 def _nats(offsets: ArrayLike, step: ArrayLike) -> jax.Array:
     integers = jnp.asarray(offsets, jnp.float32) / jnp.asarray(step, jnp.float32)
     # Written with the sign, the absolute value has slope zero at zero, so zeros stay put.

@@ -2,6 +2,7 @@
 
 import functools
 from types import ModuleType
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -26,6 +27,9 @@ class Certified(BuiltInModel):
 
     width: int = 0
     depth: int = 0
+    # The features were developed on MNIST and CIFAR-10, in under a hundred runs. Later tries built
+    # on earlier results, so this is a generous allowance and not a count.
+    search_bits: ClassVar[int] = 64
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool = False) -> jax.Array:
