@@ -15,6 +15,7 @@ from timing import Rows, duration, once, side_by_side
 import lipmargin
 
 _RNG = np.random.default_rng(0)
+_SEARCHED = "Small", "Deep", "Grouped", "Transformer"  # The others would take many minutes.
 
 
 def _normal(*shape: int) -> jax.Array:
@@ -108,5 +109,6 @@ def run() -> Rows:
     yield from _of_operators()
     for name, model in networks.MODELS.items():
         yield from _of_model(name, *model)
-        yield from _of_searches(name, *model)
+        if name.startswith(_SEARCHED):
+            yield from _of_searches(name, *model)
     yield from _of_reports()
