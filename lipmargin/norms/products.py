@@ -9,9 +9,8 @@ from lipmargin.norms import lanczos
 from lipmargin.numerics import scaling
 from lipmargin.operators.protocol import Operator, OperatorWeights
 
-_FACTORS = np.float32(
-    [1, 0.9, 0.7, 0.55]
-)  # Their ratios are no powers of two, so each rounds anew.
+# Their ratios are no powers of two, so each product is rounded anew.
+_FACTORS = np.array([1, 0.9, 0.7, 0.55], np.float32)
 _ERRORS_ALLOWED = 4
 _ADJOINT_RTOL = 1e-3
 
