@@ -35,6 +35,12 @@ def report_path(run: Path, epoch: int) -> Path:
     return run / "reports" / f"epoch_{epoch:05d}.npz"
 
 
+def analysis_path(run: Path, epoch: int, *, tight: bool, step: int | None = None) -> Path:
+    """Where a later analysis is kept: of the weights after `epoch`, or at a `step` inside one."""
+    name = f"epoch_{epoch:05d}" if step is None else f"step_{step}"
+    return run / "analyses" / f"{name}{'_tight' if tight else ''}.npz"
+
+
 def read_info(path: Path) -> dict[str, Any]:
     """A run's `run.json`, with the keys of the current format. "format" stays as it is stored.
 

@@ -58,7 +58,11 @@ class Run:
 
         That is 0, unless identical training inputs have different labels.
         """
-        return round(train_error * self.n) <= self.info["unavoidable_errors"]
+        return self.avoidable_errors(train_error) <= 0
+
+    def avoidable_errors(self, train_error: float) -> int:
+        """How many more training examples are wrong at this error than any classifier must have."""
+        return round(train_error * self.n) - self.info["unavoidable_errors"]
 
     @functools.cached_property
     def metrics(self) -> dict[str, np.ndarray]:

@@ -68,8 +68,9 @@ class Loop:
         self.columns = list(traced.out_info[1])
         # A loop on the device spares the host each step's dispatch, but a CPU runs a convolution's
         # gradient tens of times slower inside one.
-        convolves = "conv_general_dilated" in contents.primitive_names(traced.jaxpr)
-        slow = convolves and backend.convolves_slowly_in_loops(job.step.mesh)
+        slow = backend.convolves_slowly_in_loops(job.step.mesh) and (
+            "conv_general_dilated" in contents.primitive_names(traced.jaxpr)
+        )
         self.loops_on_device = isinstance(source, Resident) and not slow
 
     def start(self, state: State | None = None) -> None:

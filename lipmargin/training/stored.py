@@ -87,8 +87,9 @@ def analyze_run(
     stored = _StoredRun(workdir)
     step, path = stored.find_weights(epoch)
     epoch, rest = divmod(step, stored.info["steps_per_epoch"])
-    name = f"step_{step}" if rest else f"epoch_{epoch:05d}"
-    target = stored.path / "analyses" / f"{name}{'_tight' if tight else ''}.npz"
+    target = folder_format.analysis_path(
+        stored.path, epoch, tight=tight, step=step if rest else None
+    )
     files.check_writable([target])
 
     run_config = stored.config(config or {}, model)

@@ -97,8 +97,7 @@ def halfway(run: Run) -> int:
 
 def fewest_avoidable_errors(run: Run) -> int:
     """The best evaluation's training errors, but for identical inputs with different labels."""
-    lowest = min(row["train_error"] for row in run.evaluations)
-    return round(lowest * run.n) - run.info["unavoidable_errors"]
+    return run.avoidable_errors(min(row["train_error"] for row in run.evaluations))
 
 
 def correlation(

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lipmargin import Report
 from lipmargin.runs import Run
+from lipmargin.runs.folder_format import analysis_path
 from poster.settings import RANDOM, TRUE, Study
 
 Row = dict[str, Any]
@@ -30,13 +30,9 @@ def analyze_tightly(study: Study) -> None:
             if name in (TRUE, RANDOM):
                 wanted |= {run.first_fit_epoch, *(last >> k for k in range(last.bit_length()))}
             for epoch in sorted(wanted & checkpoints.saved(run.path, "weights").keys()):
-                if not _tight_path(run, epoch).exists():
+                if not analysis_path(run.path, epoch, tight=True).exists():
                     print(f"Analysing epoch {epoch} of {run.path}", flush=True)
                     analyze_run(run.path, epoch=epoch, tight=True)
-
-
-def _tight_path(run: Run, epoch: int) -> Path:
-    return run.path / "analyses" / f"epoch_{epoch:05d}_tight.npz"
 
 
 def _replaced(row: Row, slope: float, distance: float) -> Row:
@@ -55,7 +51,7 @@ def _replaced(row: Row, slope: float, distance: float) -> Row:
 def tight_rows(run: Run) -> Iterator[Row]:
     """The evaluations that were analysed tightly, with the constant's upper end from there."""
     for row in run.evaluations:
-        if (path := _tight_path(run, row["epoch"])).exists():
+        if (path := analysis_path(run.path, row["epoch"], tight=True)).exists():
             report = Report.load(path)
             constant = math.exp(report.log_lipschitz)
             row = row | {"log_lipschitz_lower": report.log_lipschitz_lower}

@@ -1,7 +1,5 @@
 """What the built-in classifiers share: their options, their last layers and their input check."""
 
-from typing import ClassVar
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -17,14 +15,12 @@ class BuiltInModel(nn.Module):
         dropout: the share of units that training drops.
         dtype: what training computes in. The weights are always float32, and so is inference:
             margins, radii and bounds then describe the very model that is run afterwards.
-        search_bits: what the bounds pay because the architecture itself was fitted to data.
     """
 
     num_classes: int
     use_bias: bool = False
     dropout: float = 0.0
     dtype: DTypeLike = "float32"
-    search_bits: ClassVar[int] = 0
 
     @nn.nowrap
     def cast(self, x: Array, train: bool) -> Array:

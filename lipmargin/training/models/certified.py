@@ -23,6 +23,7 @@ class Certified(BuiltInModel):
     Attributes:
         width: unused.
         depth: unused.
+        search_bits: what the bounds pay because the architecture itself was fitted to data.
     """
 
     width: int = 0
